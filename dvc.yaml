@@ -14,7 +14,7 @@ stages:
   scan:
     cmd: ${run} scan ${profile}
     always_changed: true  # DVC cannot see into a linked dataset
-    deps: [data, tffas/data]
+    deps: [data]
     outs:
       - outputs/${profile}/scan.csv: {cache: false, persist: true}
       - outputs/${profile}/scan.json: {cache: false, persist: true}
@@ -36,6 +36,8 @@ stages:
     deps:
       - nbs/stages/prepare.ipynb
       - tffas/core
+      - tffas/datasets
+      - tffas/simulator
       - tffas/data
       - tffas/pipeline/stage.py
       - outputs/${profile}/scan.csv
@@ -60,33 +62,17 @@ stages:
     params: ["${profile}.train"]
     deps:
       - nbs/stages/features.ipynb
-      - tffas/core
-      - tffas/data
-      - tffas/methods
-      - tffas/text
-      - tffas/training
-      - tffas/evaluation/metrics.py
-      - tffas/pipeline
+      - tffas
       - outputs/${profile}/faces.csv
     outs:
       - outputs/${profile}/features.csv: {cache: false}
 
   caption:
     cmd: ${run} caption ${profile}
-    params: ["${profile}.caption", "${profile}.train.protocols", "${profile}.train.experiments"]
+    params: ["${profile}.caption", "${profile}.train"]
     deps:
       - nbs/stages/caption.ipynb
-      - tffas/core
-      - tffas/data
-      - tffas/text
-      - tffas/methods/base.py
-      - tffas/methods/encoder.py
-      - tffas/methods/recipe.py
-      - tffas/methods/vit.py
-      - tffas/training/config.py
-      - tffas/training/splits.py
-      - tffas/pipeline/caption.py
-      - tffas/pipeline/stage.py
+      - tffas
       - outputs/${profile}/faces.csv
       - outputs/${profile}/given/caption.json
     outs:
@@ -98,6 +84,8 @@ stages:
     deps:
       - nbs/stages/depth.ipynb
       - tffas/core
+      - tffas/datasets
+      - tffas/simulator
       - tffas/data
       - tffas/pipeline/stage.py
       - outputs/${profile}/faces.csv
@@ -111,13 +99,7 @@ stages:
     deps:
       - nbs/stages/train.ipynb
       - nbs/stages/run.ipynb
-      - tffas/core
-      - tffas/data
-      - tffas/methods
-      - tffas/text
-      - tffas/training
-      - tffas/evaluation/metrics.py
-      - tffas/pipeline
+      - tffas
       - outputs/${profile}/faces.csv
       - outputs/${profile}/features.csv
       - outputs/${profile}/captions.csv
@@ -133,6 +115,7 @@ stages:
       - nbs/stages/evaluate.ipynb
       - tffas/core
       - tffas/evaluation
+      - tffas/pipeline/evaluate.py
       - tffas/pipeline/stage.py
       - outputs/${profile}/scan.json
       - outputs/${profile}/faces.csv
@@ -159,4 +142,4 @@ stages:
       - outputs/${profile}/cells.csv
       - outputs/${profile}/evaluation
     outs:
-      - outputs/${profile}/report: {cache: false, persist: true}
+      - outputs/${profile}/report: {persist: true}  # cached, so that it is restored with metrics.json

@@ -42,6 +42,8 @@ website:
         contents:
           - api/package.ipynb
           - {section: core, contents: api/core/*.ipynb}
+          - {section: datasets, contents: api/datasets/*.ipynb}
+          - {section: simulator, contents: api/simulator/*.ipynb}
           - {section: data, contents: api/data/*.ipynb}
           - {section: text, contents: api/text/*.ipynb}
           - {section: methods, contents: api/methods/*.ipynb}

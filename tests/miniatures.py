@@ -346,7 +346,7 @@ def _write_flip(root):
         items = [flip_item(domain, item) for item in MINIATURES[domain] if item.split in splits]
         for item in items:
             pixels = picture(domain, item, (160, 200))
-            for shift, path in enumerate(dict.fromkeys([item.path, twin_of(item.path)])):
+            for shift, path in enumerate(dict.fromkeys([item.path, second_frame_of(item.path)])):
                 crop = (
                     Image.fromarray(pixels).crop((shift, 38, 158 + shift, 196)).resize((224, 224))
                 )
@@ -354,7 +354,7 @@ def _write_flip(root):
         write_flip_lists(root, domain, items, shots=0 if domain == "celeb" else 1)
 
 
-def twin_of(path):
+def second_frame_of(path):
     return path.replace("_frame0", "_frame1")
 
 

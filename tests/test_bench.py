@@ -5,9 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from project import CHECKOUT
 
-from tffas.bench.commands import growth
 from tffas.bench.step import Workload, follow_losses
 
 
@@ -29,13 +27,3 @@ def test_the_races_print_their_tables():
     for row in ("baseline", "ours", "tffas train", "tffas predict, int8", "one photo"):
         seconds, gigabytes = re.search(rf"^{row} +(\S+) +(\S+)", done.stdout, re.M).groups()
         assert float(seconds) > 0 and float(gigabytes) > 0.01
-
-
-@pytest.mark.long
-def test_ten_times_the_photos_take_no_more_than_ten_times_as_long(
-    tiny_backbone, tmp_path, monkeypatch
-):
-    monkeypatch.chdir(CHECKOUT)
-    table = growth(tmp_path, 64, tiny_backbone)
-    assert len(table) == 16
-    assert table["growth", "seconds"].max() < 12

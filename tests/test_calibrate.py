@@ -39,7 +39,7 @@ def test_at_the_bound_so_few_errors_have_a_chance_of_5_percent(errors, trials):
     assert binom.cdf(errors, trials, upper_bound(errors, trials) / 100) == pytest.approx(0.05)
 
 
-def test_cases_28_29_43_live_photos_set_the_threshold_and_no_score(folder, tmp_path, capsys):
+def test_live_photos_set_the_threshold_and_no_score(folder, tmp_path, capsys):
     model, live = tffas.load(folder), photos(tmp_path / "live")
     before = model.predict(live)
     card = model.calibrate(live)
@@ -53,7 +53,7 @@ def test_cases_28_29_43_live_photos_set_the_threshold_and_no_score(folder, tmp_p
     assert Card.read(folder).error_rates["calibration"]["apcer"] is None
 
 
-def test_case_28_too_few_stop_and_copies_do_not_count(folder, tmp_path):
+def test_too_few_stop_and_copies_do_not_count(folder, tmp_path):
     live, card = photos(tmp_path / "live", 10), Card.read(folder)
     shutil.copytree(live, tmp_path / "copies")
     (tmp_path / "copies").rename(live / "copies")

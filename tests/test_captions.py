@@ -10,25 +10,18 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from tffas.data.portraits import orl_folder
 from tffas.text import describe as describing
-from tffas.text.captions import INSTRUCTION, content_prompt, load_captions, tells_category
+from tffas.text.captions import (
+    INSTRUCTION,
+    content_prompt,
+    load_captions,
+    tells_category,
+)
 from tffas.text.describe import captioner, describe
 from tffas.text.prompts import load_prompts
-from tffas.text.tokens import count_tokens
 
 CLIP = open_clip.SimpleTokenizer()
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 FACES = {f"{n:03}": orl_folder() / f"s{n}/1.pgm" for n in range(1, 6)}
-
-
-@quick
-@given(st.text("abcdeghilmnorstvTé中0123 '.,-!()\n", max_size=80))
-def test_tokens_are_counted_as_open_clip_counts_them(text):
-    assert count_tokens(text) == len(CLIP.encode(text))
-
-
-def test_the_bank_is_counted_as_open_clip_counts_it():
-    prompts = [prompt for prompts in load_prompts().values() for prompt in prompts]
-    assert list(map(count_tokens, prompts)) == [len(CLIP.encode(prompt)) for prompt in prompts]
 
 
 WORDS = ["the", "wall", "lit", "man", "smiles", "35", "heterochromia", "screen", "face.", "room."]

@@ -44,7 +44,7 @@ def rows(output):
     return list(csv.DictReader(io.StringIO(output)))
 
 
-def test_case_06_names_come_back_in_utf8_in_any_locale(exported, tmp_path):
+def test_names_come_back_in_utf8_in_any_locale(exported, tmp_path):
     names = ["in/A.JPG", "in/José 测试/лицо.png", "in/b.Jpeg"]
     for name in names:
         save(photo(), tmp_path / name)
@@ -62,7 +62,7 @@ def test_names_stay_text_and_still_open(run, folder):
     assert paths == ["./=1+1.jpg", "./@a.jpg", 'a,"b"\n.jpg']
 
 
-def test_case_08_bad_files_do_not_stop_the_rest(run, folder):
+def test_bad_files_do_not_stop_the_rest(run, folder):
     whole = save(photo(), Path("f.jpg")).read_bytes()
     Path("half.jpg").write_bytes(whole[: len(whole) // 2])
     Path("empty.jpg").touch()
@@ -73,13 +73,13 @@ def test_case_08_bad_files_do_not_stop_the_rest(run, folder):
     assert len({row["message"] for row in rows(output)}) == 5
 
 
-def test_case_09_no_face_is_no_failure(run, folder):
+def test_no_face_is_no_failure(run, folder):
     code, output = run("predict", folder, save(frame_with(), Path("blank.png")))
     [row] = rows(output)
     assert (code, row["status"], row["score"], row["verdict"]) == (0, "no_face", "", "")
 
 
-def test_case_29_a_score_on_the_threshold_is_live_in_predict_and_report(run, folder):
+def test_a_score_on_the_threshold_is_live_in_predict_and_report(run, folder):
     file = save(photo(), Path("f.png"))
     score = rows(run("predict", folder, file)[1])[0]["score"]
     assert rows(run("predict", folder, file, "--threshold", score)[1])[0]["verdict"] == "live"
@@ -89,7 +89,7 @@ def test_case_29_a_score_on_the_threshold_is_live_in_predict_and_report(run, fol
     assert [rates[name] for name in ("bpcer", "far", "hter", "auc")] == [0, 100, 50, 50]
 
 
-def test_case_28_undefined_rates_are_null_and_need_no_torch(tmp_path):
+def test_undefined_rates_are_null_and_need_no_torch(tmp_path):
     (tmp_path / "t.csv").write_text("label,score\nlive,0.9\nlive,0.2\n")
     output, loaded = heavy_imports("report", tmp_path / "t.csv", "--threshold", 0.5, "--json")
     rates = json.loads(output)

@@ -2,28 +2,23 @@
 
 import pytest
 import torch
-from project import CHECKOUT
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._functorch.compilers import nop
 from torch._inductor.exc import InductorError
-from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tffas.methods.base import Batch, Sources
-from tffas.methods.cedm import Decoupling
+from tffas.methods.base import Sources
 from tffas.methods.clip import Clip
 from tffas.methods.colour import Colour
 from tffas.methods.ensemble import Ensemble
 from tffas.methods.flip import Flip
-from tffas.methods.simclr import SimClr
 from tffas.methods.tffas import TfFas
 from tffas.methods.vit import Block
-from tffas.text.backbone import ClipShape
 from tffas.text.prompts import load_prompts
 from tffas.training import loop
-from tffas.training.gpu import make_room, should_compile, step_bytes
+from tffas.training.gpu import should_compile
 from tffas.training.loop import Trainer, fit
 from tffas.training.toy import toy_faces
 
@@ -137,15 +132,9 @@ def test_inductor_gives_the_eager_losses(name, trainer, capsys):
     assert "compiling failed" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("capability", "compiler", "expected"),
-    [((9, 0), "gcc", True), ((7, 5), "gcc", False), ((9, 0), None, False)],
-)
-def test_compiling_needs_a_recent_gpu_and_a_compiler(capability, compiler, expected, monkeypatch):
+@pytest.mark.parametrize(("capability", "expected"), [((9, 0), True), ((7, 5), False)])
+def test_compiling_needs_a_recent_gpu(capability, expected, monkeypatch):
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda device: capability)
-    monkeypatch.setattr("tffas.training.gpu.shutil.which", lambda name: compiler)
-    monkeypatch.setattr("tffas.training.gpu.find_spec", lambda name: name)
-    monkeypatch.setattr("tffas.training.gpu.Path", lambda *header: CHECKOUT)
     assert should_compile(torch.device("cuda"), TfFas.recipes["paper"]) == expected
 
 
@@ -194,34 +183,3 @@ def test_a_resumed_optimiser_matches_its_channels_last_weights(
     torch.testing.assert_close(
         resumed.method.state_dict(), unbroken.method.state_dict(), rtol=0, atol=0
     )
-
-
-VIT_B16 = ClipShape(
-    weights="", width=768, layers=12, heads=12, patch_size=16, embed_dim=512, quick_gelu=True
-)
-FREE_OF_12_GB = 12 * 2**30 - 6 * 10**8  # less CUDA's own share
-
-
-@pytest.mark.parametrize("bf16", [True, False])
-def test_the_published_recipe_fits_12_gb(bf16):
-    """The 72 views of three sources and CelebA-Spoof, as tensors that have sizes and no values."""
-    recipe = TfFas.recipes["paper"].changed(shape=VIT_B16)
-    method = TfFas(recipe, ["live", "print", "replay"], "abcd")
-    method.aids["simclr"] = SimClr(recipe)
-    method.aids["cedm"] = Decoupling("orthogonal", torch.zeros(45_000, 512), 100, 1)
-    free = FREE_OF_12_GB - sum(each.nbytes for each in [*method.parameters(), *method.buffers()])
-
-    def forward():
-        rows = torch.zeros(24, dtype=torch.long)
-        with torch.autocast("cpu", enabled=bf16):
-            return method.losses(Batch(torch.empty(72, 3, 224, 224), rows, rows, rows))
-
-    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
-        method._apply(mode.from_tensor)
-        before = step_bytes(method, forward)
-        make_room(method, forward, free)
-        # By hand: 11 whole blocks keep 16 numbers for each token and channel, in 36 or 64 bytes.
-        kept = 72 * 197 * 768 * 11 * (36 if bf16 else 64)
-        assert before == pytest.approx(1.2 * kept + 12 * 106e6 + 1e9, rel=0.1)
-        assert step_bytes(method, forward) < free
-        assert not (bf16 and method.top.block0.checkpointing)

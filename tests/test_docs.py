@@ -21,7 +21,7 @@ from tffas.pipeline.caption import CaptionSettings
 from tffas.pipeline.cluster import ClusterSettings
 from tffas.pipeline.plan import PlanSettings
 from tffas.text.paraphrase import ParaphraseSettings
-from tffas.training.config import Experiment, Row, TrainSettings
+from tffas.training.config import Experiment, TableRow, TrainSettings
 
 NBS = CHECKOUT / "nbs"
 
@@ -70,7 +70,7 @@ def test_every_guide_page_is_in_the_readme_and_the_sidebar():
     "kind",
     [
         *(ScanSettings, PlanSettings, PrepareSettings, CaptionSettings, ParaphraseSettings),
-        *(DepthSettings, ClusterSettings, TrainSettings, Experiment, Row),
+        *(DepthSettings, ClusterSettings, TrainSettings, Experiment, TableRow),
         *(TfFasRecipe, FlipRecipe, EnsembleRecipe, Augmentation),
     ],
 )

@@ -36,7 +36,7 @@ def simulate_once(monkeypatch, kept={}):  # noqa: B006, shared by the tests to s
 
 
 @pytest.mark.parametrize("name", ["tffas", "flip", "clip", "ensemble", "colour"])
-def test_cases_39_40_training_predict_and_onnx_agree(trained, name):
+def test_training_predict_and_onnx_agree(trained, name):
     run = trained(name)
     in_training = pd.read_csv(run / "scores.csv").set_index("face").iloc[:, -1]["F"]
     model = tffas.load(run / "model")
@@ -65,7 +65,7 @@ def test_int8_is_close_and_ignores_the_rest_of_the_batch(trained, name, tmp_path
     assert model.predict([F, *others]).score[0] == pytest.approx(alone, abs=1e-6)
 
 
-def test_case_40_a_mismatch_stops_and_keeps_the_old_file(folder, monkeypatch):
+def test_a_mismatch_stops_and_keeps_the_old_file(folder, monkeypatch):
     to_onnx = exporting.to_onnx
 
     def slightly_wrong(method):
@@ -114,7 +114,7 @@ def test_an_onnx_file_cannot_read_outside_its_folder(folder, tmp_path, way):
         tffas.load(folder)
 
 
-def test_case_41_a_quick_gelu_clip_loads_offline_in_a_new_process(trained, tmp_path):
+def test_a_quick_gelu_clip_loads_offline_in_a_new_process(trained, tmp_path):
     model, file = tffas.load(trained("clip") / "model"), save(photo(), tmp_path / "f.png")
     assert model.card.recipe["shape"]["quick_gelu"]
     model.card.changed(recipe=model.card.recipe | {"backbone": "gone"}).write(model.folder)
@@ -125,7 +125,7 @@ def test_case_41_a_quick_gelu_clip_loads_offline_in_a_new_process(trained, tmp_p
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "model.json", "model.onnx", "model.pt"])
-def test_case_42_a_pickle_is_never_run(folder, tmp_path, name):
+def test_a_pickle_is_never_run(folder, tmp_path, name):
     class Marker:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "marker"),)

@@ -40,7 +40,7 @@ def test_case_9_landscape(name, scale):
 
 
 @pytest.mark.parametrize("width", [640, 1280, 2000])
-def test_case_10_two_faces_largest_first(width):
+def test_two_faces_largest_first(width):
     small, large = (portrait(1, scale=1.5), 20, 40), (portrait(5), width - 200, 100)
     frame = frame_with(small, large, size=(width, 480))
     first, second = find_faces(frame)
@@ -48,7 +48,7 @@ def test_case_10_two_faces_largest_first(width):
     assert [face.box for face in find_faces(frame, limit=1)] == [first.box]
 
 
-def test_case_11_a_face_cut_by_the_border():
+def test_a_face_cut_by_the_border():
     left, top = FACE.box[0] + 15, FACE.box[1] + 15
     frame = F[top:, left:]
     for hint in [None, (-20, -20, 150, 150)]:
@@ -60,7 +60,7 @@ def test_case_11_a_face_cut_by_the_border():
 
 
 @pytest.mark.parametrize("margin", [25, 0, -8])
-def test_case_12_loose_and_tight_crops(margin):
+def test_loose_and_tight_crops(margin):
     left, top, right, bottom = np.add(FACE.box, [-margin, -margin, margin, margin])
     [face] = find_faces(F[top:bottom, left:right])
     np.testing.assert_allclose(moved(face.box, left, top), FACE.box, atol=0.07 * FACE.size)
@@ -68,7 +68,7 @@ def test_case_12_loose_and_tight_crops(margin):
 
 
 @pytest.mark.parametrize("place", [(0, 0), (1850, 1400), (3333, 610), (3870, 2840)])
-def test_case_13_a_small_face_in_a_large_frame(place):
+def test_a_small_face_in_a_large_frame(place):
     small = portrait(scale=1.35)
     frame = frame_with((small, *place), size=(4000, 3000))
     [face] = find_faces(frame)
@@ -90,8 +90,7 @@ def test_a_usual_frame_costs_one_pass_of_each_model(monkeypatch):
         passes.append(model)
         return run_model(model, *args, **options)
 
-    for module in ["faces", "detector"]:
-        monkeypatch.setattr(f"tffas.data.{module}.run_model", counted)
+    monkeypatch.setattr(faces_module, "run_model", counted)
     assert len(find_faces(frame_with((portrait(), 200, 100), size=(640, 480)))) == 1
     assert len(passes) == len(set(passes)) == 2
 

@@ -20,13 +20,13 @@ from test_report import cells_of, make_study
 from tffas.core.errors import UserError, plain_errors
 from tffas.core.settings import Profile
 from tffas.core.sheets import MAX_SHEET_MB, write_table
-from tffas.data.own import read_csv
 from tffas.data.video import MAX_FRAMES
+from tffas.datasets.own import read_csv
 from tffas.evaluation.report import write_report
-from tffas.evaluation.results import evaluate
 from tffas.evaluation.scores import read_scores
 from tffas.methods.tffas import TfFas
 from tffas.pipeline import stage
+from tffas.pipeline.evaluate import evaluate
 from tffas.serving.example import example_model
 from tffas.serving.export import export
 from tffas.serving.train import train

@@ -13,9 +13,8 @@ from PIL import Image
 
 from tffas.core.errors import UserError
 from tffas.data.faces import find_faces
-from tffas.data.frames import spread, video_faces
 from tffas.data.media import read_image
-from tffas.data.video import Video
+from tffas.data.video import Video, spread, video_faces
 
 F = photo()
 
@@ -106,7 +105,7 @@ def test_case_8_half_a_file(tmp_path, name):
 @pytest.mark.parametrize(
     ("turns", "tag"), [(0, 0), (1, 90), (2, 180), (3, 270), (2, 0), (0, 180)], ids=str
 )
-def test_case_14_a_clip_is_turned_exactly_once(tmp_path, turns, tag):
+def test_a_clip_is_turned_exactly_once(tmp_path, turns, tag):
     frames = faces_in(write_clip(tmp_path / "f.mp4", [np.rot90(F, -turns)] * 2, rotation=tag))
     assert len(frames) == 2
     for frame in frames:
@@ -114,7 +113,7 @@ def test_case_14_a_clip_is_turned_exactly_once(tmp_path, turns, tag):
 
 
 @pytest.mark.parametrize("claimed", [40, 0, -1])
-def test_case_15_false_header_count(tmp_path, claimed):
+def test_false_header_count(tmp_path, claimed):
     path = write_mjpeg(tmp_path / "f.avi", [F] * 20)
     data = bytearray(path.read_bytes())
     struct.pack_into("<i", data, data.index(b"avih") + 24, claimed)
@@ -134,12 +133,12 @@ def test_a_clip_cut_short_ends_at_its_last_whole_frame(tmp_path):
 
 
 @pytest.mark.parametrize("length", [1, 3])
-def test_case_16_short_clips(tmp_path, length):
+def test_short_clips(tmp_path, length):
     frames = faces_in(write_clip(tmp_path / "f.mp4", [F] * length))
     assert [frame.number for frame in frames] == list(range(length))
 
 
-def test_case_16_no_frame_decodes(tmp_path):
+def test_no_frame_decodes(tmp_path):
     path = write_clip(tmp_path / "f.mp4", [F] * 5)
     data = path.read_bytes()
     start, end = data.index(b"mdat") + 4, data.rindex(b"moov") - 4

@@ -190,7 +190,7 @@ def test_depth_labels_are_refused_for_a_crop_that_they_do_not_fit(trainer_of):
         trainer_of("paper.ensemble", crop="wide")
 
 
-def test_case_34_a_score_does_not_depend_on_the_batch(trainer_of, faces):
+def test_a_score_does_not_depend_on_the_batch(trainer_of, faces):
     for name in ("paper.ensemble", "demo.tffas", "demo.colour"):  # each may have batch norm
         trainer = trained(trainer_of(name))
         trainer.method.settle()
@@ -200,7 +200,7 @@ def test_case_34_a_score_does_not_depend_on_the_batch(trainer_of, faces):
         assert not changed(trainer.method, before)
 
 
-def test_case_36_checkpointing_changes_no_gradient_and_frozen_layers_stay(trainer_of):
+def test_checkpointing_changes_no_gradient_and_frozen_layers_stay(trainer_of):
     plain, saving = (
         trainer_of("paper.tffas", trained_blocks=2, checkpointing=on) for on in (False, True)
     )

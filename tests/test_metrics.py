@@ -86,7 +86,7 @@ def test_eer_and_interval_of_two_gaussians_follow_theory():
     assert np.isnan(interval(samples.assign(subject="one person"))).all()
 
 
-def test_case_23_the_rates_of_a_small_table(report):
+def test_the_rates_of_a_small_table(report):
     expected = dict.fromkeys(["eer", "far", "bpcer", "hter"], 25)
     expected |= {"auc": 93.75, "apcer": 50, "acer": 37.5, "tpr_at_fpr_1": 75, "threshold": 0.5}
     summary = json.loads(json.dumps(report(table())))
@@ -102,11 +102,11 @@ def test_case_23_the_rates_of_a_small_table(report):
         table(scores=[f"{score:.0%}" for score in SCORES]),
     ],
 )
-def test_case_24_separators_marks_and_headers(report, text):
+def test_separators_marks_and_headers(report, text):
     assert report(text) == report(table())
 
 
-def test_case_25_synonyms_and_an_unknown_label(report):
+def test_synonyms_and_an_unknown_label(report):
     labels = ["Live", "REAL", "genuine", "bona fide", "spoof", "Fake", "attack", "attack"]
     summary = report(table(labels))
     assert (summary["auc"], summary["hter"]) == (93.75, 25)
@@ -115,7 +115,7 @@ def test_case_25_synonyms_and_an_unknown_label(report):
             report(table([*labels[:-1], "maybe"]), live_label=live_label)
 
 
-def test_case_26_numbers_as_labels_are_never_guessed(report, capsys):
+def test_numbers_as_labels_are_never_guessed(report, capsys):
     text = table([1] * 4 + [0] * 4)
     with pytest.raises(UserError, match="--live-label"):
         report(text)
@@ -129,31 +129,31 @@ def test_several_numbered_attacks_stay_separate_classes(report):
     assert report(table([0, 0, 0, 0, 1, 1, 2, 2]), live_label="0")["apcer"] == 50
 
 
-def test_case_27_a_title_above_the_header(report):
+def test_a_title_above_the_header(report):
     assert report("Scores of the door camera\n\n" + table()) == report(table())
 
 
-def test_case_28_live_rows_alone_leave_rates_undefined(report):
+def test_live_rows_alone_leave_rates_undefined(report):
     summary = report(table(LABELS[:4], SCORES[:4]))
     assert [summary[name] for name in ["auc", "eer", "hter", "apcer"]] == [None] * 4
     assert summary["bpcer"] == 25
     assert summary_text(summary).splitlines()[1].split() == ["EER", "undefined"]
 
 
-def test_case_29_equal_scores_in_any_order(report):
+def test_equal_scores_in_any_order(report):
     for labels in set(permutations(["live", "live", "print", "replay"])):
         summary = report(table(labels * 2, [0.5] * 8))
         assert [summary[name] for name in ["auc", "eer", "hter", "bpcer"]] == [50, 50, 50, 0]
 
 
 @pytest.mark.parametrize("score", ["NaN", "inf", "-inf", "high", '"1,234"', "0,9"])
-def test_case_30_a_score_that_is_no_number_stops(report, score):
+def test_a_score_that_is_no_number_stops(report, score):
     with pytest.raises(UserError, match="line 9"):
         report(table(scores=[*SCORES[:-1], score]))
 
 
 @pytest.mark.parametrize("row", ["no_face,", "live,,no_face"])
-def test_case_30_a_row_without_a_score_is_counted(report, row):
+def test_a_row_without_a_score_is_counted(report, row):
     text = table().replace("score", "score,status") + row
     assert report(text) == report(table()) | {"unscored": 1}
 

@@ -15,6 +15,7 @@ from miniatures import write_miniatures
 from project import Project, read_yaml, stages_run
 from test_captions import write_tiny_llava
 
+AFTER_A_RECIPE = {"plan", "features", "caption", "train", "evaluate", "report"}
 METRICS = ["hter", "eer_last", "eer_best_on_target", "auc"]
 
 # ---- The demo ------------------------------------------------------------------------------------
@@ -56,6 +57,8 @@ def test_the_demo_ends_in_a_report(demo):
     assert "simulated" in (demo.outputs / "report/report.html").read_text()
     kept = [path.parent.name.split("_")[0] for path in demo.outputs.glob("runs/*/model")]
     assert set(kept) == {"tffas"}
+    commit = re.search(r"commit (\w{7})", (demo.outputs / "report/report.html").read_text())[1]
+    assert commit in demo.run("git", "log", "--format=%H")
 
 
 def test_a_second_repro_runs_only_scan(demo):
@@ -77,21 +80,36 @@ def recipe_of(project, method):
     return json.loads((project.outputs / folder / "run.json").read_text())["recipe"]
 
 
-def test_case_33_an_experiment_trains_in_a_new_folder_and_only_prune_deletes_the_old(demo):
+def test_an_experiment_trains_in_a_new_folder_and_only_prune_deletes_the_old(demo):
     before, old = demo.finished_runs(), demo.table("runs.csv").set_index("method").folder["tffas"]
     printed = demo.run("dvc", "exp", "run", "-S", "demo.train.methods.tffas.learning_rate=0.002")
-    assert stages_run(printed) == {"scan", "plan", "features", "train", "evaluate", "report"}
+    assert stages_run(printed) == {"scan", *AFTER_A_RECIPE}
     assert recipe_of(demo, "tffas")["learning_rate"] == 0.002
     after = demo.finished_runs()
     assert before.items() < after.items() and len(after) == len(before) + 1
     assert "0.002" in demo.run("dvc", "exp", "show", "--csv")
     in_git = demo.run("git", "log", "--all", "--name-only", "--format=")
     assert "outputs/" not in in_git, "outputs show faces, which must stay out of git"
+    assert "for a change in `learning_rate`" in printed
     demo.commit()
 
     demo.make("prune")
     assert not (demo.outputs / old).exists()
     assert {f"runs/{name}" for name in demo.finished_runs()} == set(demo.table("runs.csv").folder)
+
+
+def test_going_back_from_an_experiment_restores_the_report_with_the_metrics(demo):
+    before = demo.results().auc.tolist()
+    demo.run("dvc", "exp", "run", "-S", "+demo.train.methods.colour.learning_rate=1.0e-9")
+    assert demo.results().auc.tolist() != before
+    demo.run("git", "checkout", ".")
+    demo.run("dvc", "checkout")
+    means = json.loads((demo.outputs / "metrics.json").read_text())["simulated"]
+    assert demo.results().auc.tolist() == before
+    assert means["colour"]["auc"] == pytest.approx(before[1], abs=0.01)
+    assert f"{before[1]:.2f}" in (demo.outputs / "report/report.html").read_text()
+    demo.run("dvc", "repro")
+    demo.commit()
 
 
 def edit_notebook(project, name, old, new):
@@ -105,10 +123,12 @@ def edit_notebook(project, name, old, new):
 def test_an_edited_notebook_reruns_what_uses_it_and_a_comment_retrains_nothing(demo):
     before = demo.finished_runs()
     edit_notebook(demo, "api/methods/colour.ipynb", "1e-8", "1e-7")
-    edit_notebook(demo, "api/methods/cedm.ipynb", "ESTIMATORS:", "# A remark.\nESTIMATORS:")
-    ran = stages_run(demo.run("dvc", "repro"))
-    assert ran == {"export", "scan", "plan", "features", "train", "evaluate", "report"}
-    assert "# A remark." in (demo.root / "tffas/methods/cedm.py").read_text()
+    edit_notebook(demo, "api/methods/cedm.ipynb", "ESTIMATORS =", "# A remark.\nESTIMATORS =")
+    printed = demo.run("dvc", "repro")
+    assert "for a change in tffas.methods.colour.ColourAndSharpness" in printed
+    ran = stages_run(printed)
+    assert ran == {"export", "scan", *AFTER_A_RECIPE}
+    assert "# A remark." in (demo.root / "tffas.methods.cedm.py").read_text()
     after = demo.finished_runs()
     assert before.items() < after.items()
     assert [name.split("_")[0] for name in after.keys() - before] == ["colour"]
@@ -163,7 +183,7 @@ def kill_repro(project, signs, delay):
 
 
 @pytest.mark.long
-def test_case_32_ten_kills_change_no_result(tmp_path, tiny_backbone):
+def test_ten_kills_change_no_result(tmp_path, tiny_backbone):
     unbroken, broken = (
         tiny_demo(tmp_path / name, tiny_backbone, ["tffas", "ensemble", "colour"], steps=40)
         for name in ("unbroken", "broken")

@@ -44,7 +44,7 @@ def assert_as_f(model, table, scale=1):
     assert abs(boxes(table) / scale - boxes(predict(model, F))).max() <= 6
 
 
-def test_case_01_exif_orientations(model, tmp_path):
+def test_exif_orientations(model, tmp_path):
     stored = [F, F[:, ::-1], F[::-1, ::-1], F[::-1], F.swapaxes(0, 1), np.rot90(F)]
     stored += [F[::-1, ::-1].swapaxes(0, 1), np.rot90(F, -1)]
     for orientation, pixels in enumerate(stored, start=1):
@@ -56,7 +56,7 @@ def test_case_01_exif_orientations(model, tmp_path):
     assert_as_f(model, table)
 
 
-def test_cases_02_04_grey_in_any_depth(model, tmp_path):
+def test_grey_in_any_depth(model, tmp_path):
     grey = F[..., 0]
     ways = {"one": grey, "three": np.dstack([grey] * 3), "deep": grey.astype(np.uint16) * 257}
     table = model.predict(save(pixels, tmp_path / f"{way}.png") for way, pixels in ways.items())
@@ -64,7 +64,7 @@ def test_cases_02_04_grey_in_any_depth(model, tmp_path):
     assert len(table.drop_duplicates(["score", *BOX])) == 1
 
 
-def test_cases_03_05_modes_and_formats(model, tmp_path):
+def test_modes_and_formats(model, tmp_path):
     ways = {"a.png": "RGBA", "b.jpg": "CMYK", "c.webp": "RGB", "d.heic": "RGB"}
     for name, mode in ways.items():
         Image.fromarray(F).convert(mode).save(tmp_path / name)
@@ -73,7 +73,7 @@ def test_cases_03_05_modes_and_formats(model, tmp_path):
     assert list(table.score) == pytest.approx([predict(model, F).score[0]] * 4, abs=0.01)
 
 
-def test_case_07_tiny_huge_and_impossible_sizes(model, tmp_path):
+def test_tiny_huge_and_impossible_sizes(model, tmp_path):
     assert list(predict(model, F[:1, :1]).status) == ["no_face"]
     assert_as_f(model, predict(model, cv2.resize(F, (8000, 6000))), scale=8000 / 480)
     png = bytearray(save(F, tmp_path / "bomb.png").read_bytes())
@@ -84,21 +84,21 @@ def test_case_07_tiny_huge_and_impossible_sizes(model, tmp_path):
     assert row.status == "error" and "10000000000 pixels" in row.message
 
 
-def test_case_09_no_face_has_no_score(model):
+def test_no_face_has_no_score(model):
     hills = cv2.resize(np.random.default_rng(0).integers(0, 255, (4, 6, 3), np.uint8), (640, 480))
     table = predict(model, BLANK, hills)
     assert list(table.status) == ["no_face"] * 2
     assert table.score.isna().all() and set(table.verdict) == {""}
 
 
-def test_case_10_two_faces_largest_first(model):
+def test_two_faces_largest_first(model):
     pair = frame_with((portrait(1, scale=1.5), 30, 60), (spoof(portrait(2)), 260, 60))
     table = predict(model, pair)
     assert list(zip(table.face, table.verdict, strict=True)) == [(0, "attack"), (1, "live")]
     assert table.right[1] < 240 < table.left[0]
 
 
-def test_case_11_face_at_the_border(model):
+def test_face_at_the_border(model):
     left, top, _, _ = boxes(predict(model, F))[0].astype(int)
     cut = F[top:, left + 15 :]
     [row] = predict(model, cut).itertuples()
@@ -106,13 +106,13 @@ def test_case_11_face_at_the_border(model):
     assert 0 == row.left < row.right <= cut.shape[1] and 0 <= row.top < row.bottom <= cut.shape[0]
 
 
-def test_case_12_loose_and_tight_crops(model):
+def test_loose_and_tight_crops(model):
     left, top, right, bottom = boxes(predict(model, F))[0].astype(int)
     table = predict(model, F, F[10:290, 30:290], F[top:bottom, left:right])
     assert list(table.verdict) == ["live"] * 3
 
 
-def test_case_13_small_face_in_a_large_frame(model):
+def test_small_face_in_a_large_frame(model):
     small = cv2.resize(F, None, fx=0.7, fy=0.7, interpolation=cv2.INTER_AREA)
     table = predict(model, frame_with((small, 2500, 1700), size=(4000, 3000)))
     alone = predict(model, small)
@@ -121,13 +121,13 @@ def test_case_13_small_face_in_a_large_frame(model):
 
 
 @pytest.mark.parametrize("tag", [0, 90, 180, 270])
-def test_case_14_rotation_tags(model, tmp_path, tag):
+def test_rotation_tags(model, tmp_path, tag):
     clip = write_clip(tmp_path / "a.mp4", [np.rot90(F, -tag // 90)] * 2, rotation=tag)
     assert_as_f(model, model.predict(clip))
 
 
 @pytest.mark.parametrize("claimed", [40, 0, -1])
-def test_case_15_wrong_frame_count(model, tmp_path, claimed):
+def test_wrong_frame_count(model, tmp_path, claimed):
     clip = write_mjpeg(tmp_path / "a.avi", [F] * 20)
     data = bytearray(clip.read_bytes())
     struct.pack_into("<i", data, data.index(b"avih") + 24, claimed)
@@ -138,7 +138,7 @@ def test_case_15_wrong_frame_count(model, tmp_path, claimed):
     assert list(table.frames) == [8]
 
 
-def test_case_16_short_and_undecodable_clips(model, tmp_path):
+def test_short_and_undecodable_clips(model, tmp_path):
     clips = [write_mjpeg(tmp_path / f"{length}.avi", [F] * length) for length in (1, 3, 2)]
     data = clips[2].read_bytes()
     with av.open(clips[2]) as container:
@@ -150,7 +150,7 @@ def test_case_16_short_and_undecodable_clips(model, tmp_path):
     assert list(table.frames[:2]) == [1, 3]
 
 
-def test_case_17_another_frame_stands_in(model, tmp_path):
+def test_another_frame_stands_in(model, tmp_path):
     once = write_mjpeg(tmp_path / "once.avi", [F, *[BLANK] * 6])
     never = write_mjpeg(tmp_path / "never.avi", [BLANK] * 3)
     table = model.predict([once, never], frames=1)
@@ -176,7 +176,7 @@ def test_rows_come_in_input_order_with_their_own_scores(model):
     assert list(table.verdict) == [["live", "attack", ""][kind] for kind in kinds]
 
 
-def test_case_34_a_resnet_scores_alike_alone_and_in_a_batch(trained):
+def test_a_resnet_scores_alike_alone_and_in_a_batch(trained):
     folder = trained("ensemble") / "model"
     model = tffas.load(folder)
     among = predict(model, spoof(photo(2)), F, 255 - photo(3), photo(4))
@@ -187,7 +187,7 @@ def test_case_34_a_resnet_scores_alike_alone_and_in_a_batch(trained):
     torch.testing.assert_close(dict(method.state_dict()), before, rtol=0, atol=0)
 
 
-def test_case_39_the_margin_comes_from_the_card(model):
+def test_the_margin_comes_from_the_card(model):
     view = model.card.preprocessing.changed(margin=2.5)
     model.card.changed(preprocessing=view).write(model.folder)
     with_grey_ground = predict(tffas.load(model.folder), F).score[0]

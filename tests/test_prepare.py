@@ -12,9 +12,8 @@ from tffas.core.errors import UserError
 from tffas.core.settings import Profile
 from tffas.core.sheets import load_table, write_table
 from tffas.data.crops import CropStore
-from tffas.data.extract import Source
 from tffas.data.portraits import orl_folder
-from tffas.data.prepare import PrepareSettings, prepare, prepare_faces
+from tffas.data.prepare import PrepareSettings, Recording, prepare, prepare_faces
 
 F, BLANK = photo(), frame_with()
 EVERYTHING = PrepareSettings(
@@ -33,7 +32,7 @@ def table(*sources, label="live", domain="lab"):
 
 
 def clip(path, frames):
-    return Source(str(write_clip(path, frames, preset="ultrafast")), "video")
+    return Recording(str(write_clip(path, frames, preset="ultrafast")), "video")
 
 
 def records(store):
@@ -55,7 +54,7 @@ def test_picks(tmp_path):
     pd.testing.assert_frame_equal(ours[made], theirs[made])
 
 
-def test_case_17_another_frame_stands_in(tmp_path):
+def test_another_frame_stands_in(tmp_path):
     late = clip(tmp_path / "late.mp4", [BLANK] * 8 + [F] * 12)
     once = clip(tmp_path / "once.mp4", [BLANK] * 3 + [F] + [BLANK] * 16)
     samples = table(late, once, clip(tmp_path / "never.mp4", [BLANK] * 20))
@@ -76,22 +75,22 @@ def test_case_17_another_frame_stands_in(tmp_path):
         ("16 48 50 80 0.99", 1),
     ],
 )
-def test_case_22_a_box_is_only_a_hint(tmp_path, line, person):
+def test_a_box_is_only_a_hint(tmp_path, line, person):
     placed = {1: (portrait(1, scale=1.5), 20, 40), 5: (portrait(5), 280, 100)}
     (tmp_path / "both_BB.txt").write_text(line)
     both = save(tmp_path / "both.png", frame_with(*placed.values()))
-    alone = [Source(save(tmp_path / f"{who}.png", frame_with(placed[who]))) for who in placed]
-    samples = table(Source(both, box=str(tmp_path / "both_BB.txt")), *alone)
+    alone = [Recording(save(tmp_path / f"{who}.png", frame_with(placed[who]))) for who in placed]
+    samples = table(Recording(both, box=str(tmp_path / "both_BB.txt")), *alone)
     faces, _ = prepare_faces(samples, PrepareSettings(), tmp_path)
     chosen, *candidates = CropStore(tmp_path).read(faces["tight"]).astype(int)
     assert list(placed)[np.abs(candidates - chosen).mean(axis=(1, 2, 3)).argmin()] == person
 
 
-def test_case_22_what_is_left_out_is_listed_and_counted(tmp_path, capsys):
+def test_what_is_left_out_is_listed_and_counted(tmp_path, capsys):
     (tmp_path / "text.jpg").write_text("hello")
     paths = [save(tmp_path / "f.png", F), save(tmp_path / "blank.png", BLANK)]
     paths += [str(tmp_path / "text.jpg"), str(tmp_path / "gone.jpg")]
-    samples = table(*map(Source, paths), label=["live", "live", "print", "print"])
+    samples = table(*map(Recording, paths), label=["live", "live", "print", "print"])
     faces, left_out = prepare_faces(samples, PrepareSettings(), tmp_path)
     assert list(faces["sample"]) == ["lab/0"]
     reasons = [reason.partition(",")[0] for reason in left_out["reason"]]
@@ -103,20 +102,22 @@ def test_case_22_what_is_left_out_is_listed_and_counted(tmp_path, capsys):
 
 def test_ready_crops_are_kept_as_they_are(tmp_path, monkeypatch):
     pixels = np.random.default_rng(0).integers(0, 256, (2, 224, 224, 3), np.uint8)
-    first, twin = (save(tmp_path / f"a_frame{number}.png", pixels[number]) for number in [0, 1])
+    first, second_frame = (
+        save(tmp_path / f"a_frame{number}.png", pixels[number]) for number in [0, 1]
+    )
     monkeypatch.setenv("TFFAS_FACE_MODELS", str(tmp_path))  # they need no detector
-    faces, _ = prepare_faces(table(Source(first, "ready", twin)), EVERYTHING, tmp_path)
+    faces, _ = prepare_faces(table(Recording(first, "cropped", second_frame)), EVERYTHING, tmp_path)
     assert faces[["pick", "trains"]].to_numpy().tolist() == [["any", True], ["any", False]]
     for kind in EVERYTHING.crops:
         np.testing.assert_array_equal(CropStore(tmp_path).read(faces[kind]), pixels)
     with pytest.raises(UserError, match="tflite is missing"):
-        prepare_faces(table(Source(first)), EVERYTHING, tmp_path)
+        prepare_faces(table(Recording(first)), EVERYTHING, tmp_path)
 
 
 def test_simulated_rows_differ_and_repeat(tmp_path):
     path = str(orl_folder() / "s1" / "1.pgm")
     simulations = ["random/live/0", "random/print/0", "random/replay/0", "random/replay/1"]
-    samples = table(*(Source(path, simulation=simulation) for simulation in simulations))
+    samples = table(*(Recording(path, simulation=simulation) for simulation in simulations))
     faces, _ = prepare_faces(samples, PrepareSettings(), tmp_path / "one")
     assert faces["face"].nunique() == faces["wide"].nunique() == 4
     again, _ = prepare_faces(samples, PrepareSettings(), tmp_path / "two")
@@ -126,7 +127,7 @@ def test_simulated_rows_differ_and_repeat(tmp_path):
 def test_the_stage_redoes_only_what_changed(tmp_path):
     (tmp_path / "params.yaml").write_text("own:\n  prepare: {crops: [tight]}\n")
     profile = Profile("own", tmp_path)
-    sources = [Source(save(tmp_path / f"{who}.png", photo(who)), stamp="1") for who in [1, 2, 3]]
+    sources = [Recording(save(tmp_path / f"{who}.png", photo(who)), stamp="1") for who in [1, 2, 3]]
 
     def run(*sources, **columns):
         write_table(table(*sources, **columns), profile.outputs / "scan.csv")
@@ -144,4 +145,4 @@ def test_the_stage_redoes_only_what_changed(tmp_path):
 
     CropStore(profile.store).path(load_table(profile.outputs / "faces.csv")["tight"][0]).unlink()
     assert run(*sources) == [".json", ".png"]
-    assert run(Source(save(tmp_path / "1.png", photo(4)), stamp="2")) == [".json", ".png"]
+    assert run(Recording(save(tmp_path / "1.png", photo(4)), stamp="2")) == [".json", ".png"]

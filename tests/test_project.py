@@ -14,7 +14,6 @@ import pytest
 from project import CHECKOUT, Project, read_yaml
 
 from tffas.core.errors import UserError
-from tffas.core.fingerprint import imported_modules, used_code
 from tffas.core.settings import Profile
 from tffas.pipeline.stage import SECTIONS, execute
 
@@ -82,14 +81,14 @@ def test_the_package_is_a_fresh_export(copy):
     assert not [name for name in fresh if fresh[name] != committed[name]], "run nbdev_export"
 
 
-def test_case_38_each_stage_has_one_parameters_cell_also_after_cleaning(copy):
+def test_each_stage_has_one_parameters_cell_also_after_cleaning(copy):
     copy.run("nbdev_clean", "--fname", "nbs/stages")
     for path in (root / name for root in (CHECKOUT, copy.root) for name in STAGE_NOTEBOOKS):
         cells = nbformat.read(path, 4).cells
         assert sum("parameters" in cell.metadata.get("tags", []) for cell in cells) == 1, path
 
 
-def test_case_38_a_parameter_takes_effect_and_a_misspelt_one_stops(copy, tmp_path, monkeypatch):
+def test_a_parameter_takes_effect_and_a_misspelt_one_stops(copy, tmp_path, monkeypatch):
     monkeypatch.chdir(CHECKOUT)
     notebook = copy.root / "nbs/stages/paraphrase.ipynb"
     copy.run("nbdev_clean", "--fname", notebook)
@@ -101,30 +100,43 @@ def test_case_38_a_parameter_takes_effect_and_a_misspelt_one_stops(copy, tmp_pat
 
 # ---- Imports -------------------------------------------------------------------------------------
 
-# A folder imports only from the layers before its own.
-LAYERS = [
-    ["core"],
-    ["data", "text", "evaluation"],
-    ["methods"],
-    ["training"],
-    ["pipeline"],
-    ["serving"],
-    ["bench"],
-]
+# A folder imports only from those before its own.
+LAYERS = "core datasets simulator data text evaluation methods training pipeline serving bench"
+
+
+def imported_modules(source):
+    """The modules of the package that some code imports, at any depth."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom) and node.module:
+            names = [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+            yield from (name for name in names if file_of(name).is_file())
+
+
+def file_of(module):
+    return CHECKOUT / f"{module.replace('.', '/')}.py"
+
+
+def used_code(*modules):
+    used, waiting = set(), list(modules)
+    while waiting:
+        if (module := waiting.pop()) not in used:
+            used.add(module)
+            waiting += imported_modules(file_of(module).read_text())
+    return used
 
 
 def test_imports_point_one_way():
-    level = {folder: number for number, layer in enumerate(LAYERS) for folder in layer}
+    level = {folder: number for number, folder in enumerate(LAYERS.split())}
     for path in CHECKOUT.glob("tffas/*/*.py"):
         folder = path.parent.name
-        imported = imported_modules(ast.parse(path.read_bytes()), f"tffas.{folder}")
+        imported = imported_modules(path.read_text())
         others = {name.split(".")[1] for name in imported if name.startswith("tffas.")} - {folder}
         assert all(level[other] < level[folder] for other in others), path
 
 
 def test_data_evaluation_and_settings_load_no_torch():
     modules = ["tffas", "tffas.core.settings", "tffas.pipeline.stage", "tffas.serving.cli"]
-    for folder in ("data", "evaluation"):
+    for folder in ("datasets", "simulator", "data", "evaluation"):
         modules += [f"tffas.{folder}.{path.stem}" for path in CHECKOUT.glob(f"tffas/{folder}/*.py")]
     code = f"import sys, {', '.join(modules)}; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=CHECKOUT)
@@ -137,7 +149,7 @@ def test_a_stage_depends_on_the_code_that_it_uses(stage):
     for name in notebooks:
         cells = nbformat.read(CHECKOUT / name, 4).cells
         code = "\n".join(cell.source for cell in cells if cell.cell_type == "code")
-        modules |= {each for each in imported_modules(ast.parse(code), "") if "tffas." in each}
+        modules |= set(imported_modules(code))
     if "tffas.pipeline.grid" in used_code(*modules):  # which imports methods by name
         modules |= {
             f"tffas.methods.{path.stem}" for path in CHECKOUT.glob("tffas/methods/[!_]*.py")

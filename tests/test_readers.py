@@ -14,15 +14,14 @@ from hypothesis import strategies as st
 from miniatures import touch, write_text
 
 from tffas.core.errors import UserError
-from tffas.data.check import check, check_text
-from tffas.data.listing import Listing, media_files
-from tffas.data.nuaa import listed_photos
-from tffas.data.official import CASIA, MSU, OULU, REPLAY
-from tffas.data.own import read_tree
-from tffas.data.readers import read_dataset, recognise
+from tffas.datasets.listing import Listing, media_files
+from tffas.datasets.official import CASIA, MSU, OULU, REPLAY
+from tffas.datasets.own import read_tree
+from tffas.datasets.readers import check, check_text, read_dataset, recognise
+from tffas.datasets.stills import listed_photos
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
-STABLE = ["sample", "domain", "label", "subject", "split", "shot", "kind"]
+STABLE = ["sample", "domain", "label", "subject", "split", "few_shot", "kind"]
 FOLDERS = {"oulu": "oulu-npu", "casia": "casia-fasd", "replay": "replay-attack", "msu": "msu-mfsd"}
 VIDEOS = {domain: list(items()) for domain, items in mini.VIDEO_ITEMS.items()}
 PUBLISHED = {  # by split: people, then live, print and replay videos
@@ -49,7 +48,7 @@ def sizes(samples):
 
 
 def as_target(samples):
-    live = samples[~samples.shot & (samples.split != "dev")].label == "live"
+    live = samples[~samples.few_shot & (samples.split != "dev")].label == "live"
     return int(live.sum()), int((~live).sum())
 
 
@@ -64,7 +63,7 @@ def flip_items(domain):
 
 
 def touch_frames(root, items):
-    touch(root, [path for item in items for path in (item.path, mini.twin_of(item.path))])
+    touch(root, [path for item in items for path in (item.path, mini.second_frame_of(item.path))])
 
 
 # ---- Full size -----------------------------------------------------------------------------------
@@ -94,7 +93,7 @@ def test_flip_frames_give_the_published_counts(tmp_path):
         assert_truthful(samples, tmp_path / "frame", flip_items(domain))
         assert sizes(samples) == {split: PUBLISHED[domain][split] for split in ["train", "test"]}
         assert as_target(samples) == AS_TARGET[letter]
-        assert list(samples.twin) == list(map(mini.twin_of, samples.path))
+        assert list(samples.second_frame) == list(map(mini.second_frame_of, samples.path))
     assert dataset.samples.subject.nunique() == 40 + 50 + 35 + 35
 
 
@@ -154,7 +153,7 @@ def test_miniatures_are_read_as_written(data, domain, folder):
     )
     assert set(dataset.samples.domain) == {"X"}
     assert dataset.samples["sample"].is_unique
-    assert dataset.samples.shot.sum() == (2 if domain in FOLDERS else 0)
+    assert dataset.samples.few_shot.sum() == (2 if domain in FOLDERS else 0)
 
 
 def test_miniatures_hold_distinct_files_and_both_kinds_of_upside_down(data):
@@ -210,14 +209,14 @@ def test_msu_lists_decide_the_split(tmp_path):
 def test_flip_lists_give_the_shots_whichever_folder_is_named(data, tmp_path):
     whole = read_dataset(data / "MCIO", "MCIO").samples
     assert set(whole.domain) == {"O", "C", "I", "M", "CelebA"}
-    assert set(whole.kind) == {"ready"}
+    assert set(whole.kind) == {"cropped"}
     listed = " ".join(file.read_text() for file in (data / "MCIO/txt").glob("*_shot.txt")).split()
-    assert set(whole.path[whole.shot]) == {str(data / "MCIO/frame" / line) for line in listed}
+    assert set(whole.path[whole.few_shot]) == {str(data / "MCIO/frame" / line) for line in listed}
     assert rows(data / "MCIO/frame", "MCIO") == whole[STABLE].to_numpy().tolist()
     for folder, letter in {"replay": "I", "celeb": "CelebA"}.items():
         (tmp_path / letter).symlink_to(data / "MCIO/frame" / folder)
         one = read_dataset(tmp_path / letter, letter).samples
-        columns = ["sample", "label", "split", "shot"]
+        columns = ["sample", "label", "split", "few_shot"]
         assert one[columns].equals(whole[whole.domain == letter][columns].reset_index(drop=True))
 
 
@@ -226,11 +225,13 @@ def test_flip_without_lists_leaves_out_the_same_videos_as_the_originals(tmp_path
     touch_frames(tmp_path / "frames", flip_items("casia"))
     videos, frames = (read_dataset(tmp_path / name).samples for name in ["videos", "frames"])
     items = [
-        item for item in VIDEOS["casia"] if f"C/{item.path}" in set(videos["sample"][videos.shot])
+        item
+        for item in VIDEOS["casia"]
+        if f"C/{item.path}" in set(videos["sample"][videos.few_shot])
     ]
     paths = {f"{tmp_path}/frames/{mini.flip_item('casia', item).path}" for item in items}
     assert len(paths) == 20
-    assert set(frames.path[frames.shot]) == paths
+    assert set(frames.path[frames.few_shot]) == paths
 
 
 def test_flip_celeb_goes_by_lists_and_folders_and_may_use_the_json(data, tmp_path):
@@ -247,7 +248,7 @@ def test_flip_celeb_goes_by_lists_and_folders_and_may_use_the_json(data, tmp_pat
 
 def test_flip_video_without_its_second_frame_is_missing(tmp_path):
     touch_frames(tmp_path, flip_items("msu"))
-    lost = mini.twin_of(flip_items("msu")[0].path)
+    lost = mini.second_frame_of(flip_items("msu")[0].path)
     (tmp_path / lost).unlink()
     dataset = read_dataset(tmp_path)
     assert (dataset.found, dataset.expected, dataset.unplaced) == (279, 280, [])
@@ -275,7 +276,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_case_18_junk_is_ignored(tmp_path, layout, capsys):
+def test_junk_is_ignored(tmp_path, layout, capsys):
     touch(tmp_path, LAYOUTS[layout])
     clean = rows(tmp_path)
     folder, _, file = LAYOUTS[layout][0].rpartition("/")
@@ -286,14 +287,14 @@ def test_case_18_junk_is_ignored(tmp_path, layout, capsys):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_case_19_one_level_too_deep(tmp_path, layout):
+def test_one_level_too_deep(tmp_path, layout):
     touch(tmp_path / "flat", LAYOUTS[layout])
     touch(tmp_path / "set/set", LAYOUTS[layout])
     touch(tmp_path / "set", ["README.txt"])
     assert rows(tmp_path / "set") == rows(tmp_path / "flat")
 
 
-def test_case_19_a_nested_csv_and_an_empty_root(tmp_path):
+def test_a_nested_csv_and_an_empty_root(tmp_path):
     with pytest.raises(UserError, match=r"Expected \[<domain>/\]<label>/\[<subject>/\]<file>"):
         read_dataset(tmp_path)
     touch(tmp_path, ["export/a.jpg", "README.txt"])

@@ -15,8 +15,8 @@ from tffas.core.errors import UserError
 from tffas.core.files import read_json, write_json
 from tffas.core.sheets import load_table, write_table
 from tffas.evaluation.report import write_report
-from tffas.evaluation.results import evaluate
 from tffas.evaluation.scores import summarise
+from tffas.pipeline.evaluate import evaluate
 
 AWKWARD = r"=<b>R&D_1</b> $\x$ 50%"  # a formula, HTML, maths and LaTeX in one name
 CELL_COLUMNS = ["experiment", "title", "paper", "table", "row", "column", "method", "protocol"]
@@ -132,7 +132,7 @@ def test_hter_equals_a_count_by_hand_and_the_score_file_agrees(study):
     assert read_json(study / "metrics.json")["real"]["baseline"]["auc"] == round(result.auc, 4)
 
 
-def test_case_37_target_labels_move_no_threshold(study):
+def test_target_labels_move_no_threshold(study):
     before, faces = evaluate(study).iloc[0], load_table(study / "faces.csv")
     swapped = faces.label.replace({"live": "print", "print": "live"})
     faces["label"] = faces.label.where(faces.domain == "source", swapped)
@@ -192,7 +192,7 @@ def test_misprints_are_shown_as_printed_and_marked(paper):
         assert text in page
 
 
-def test_cases_20_and_22_what_was_skipped_is_counted(paper):
+def test_what_was_skipped_is_counted(paper):
     page = (paper / "report.html").read_text("utf-8")
     for text in ["8 of 10", "b.avi", "(print): no face", "Absent datasets: OULU-NPU", "BlazeFace"]:
         assert text in page
@@ -206,7 +206,7 @@ def test_simulated_results_say_so_and_meet_no_published_figure(demo):
         assert "simulated" in path.read_text("utf-8").lower(), path
         assert "86.77" not in path.read_text("utf-8"), path
     figures = list(demo.glob("figures/*.png"))
-    assert len(figures) == 6
+    assert len(figures) == 5
     for path in figures:
         red, green, _ = np.asarray(Image.open(path).convert("RGB"), int)[:25].T
         assert (red - green > 100).any(), path

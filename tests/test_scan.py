@@ -14,9 +14,10 @@ from tffas.core.errors import UserError
 from tffas.core.files import read_json
 from tffas.core.settings import Profile
 from tffas.core.sheets import load_table
-from tffas.data import camera, demo
-from tffas.data.readers import read_dataset
 from tffas.data.scan import scan
+from tffas.datasets import simulated
+from tffas.datasets.readers import read_dataset
+from tffas.simulator import camera
 
 PAPER = {
     "O": "data/oulu-npu",
@@ -65,7 +66,7 @@ def test_loose_portraits_are_people_of_their_own():
 def test_only_live_images_get_simulated_attacks():
     touch(Path("photos"), ["live/anna/1.jpg", "live/2.mp4", "print/3.jpg"])
     samples = read_dataset("photos").samples
-    added = demo.with_simulated_attacks(samples, 1)[len(samples) :]
+    added = simulated.with_simulated_attacks(samples, 1)[len(samples) :]
     assert list(added.simulation) == ["random/live/0", "random/print/0", "random/replay/0"]
     assert list(added.label) == ["live", "print", "replay"]
     assert set(added.subject) == {"own/anna"}
@@ -102,13 +103,13 @@ def test_absent_datasets_are_explained_together_or_skipped():
 
 
 @pytest.mark.parametrize("skip", [False, True])
-def test_case_19_an_empty_own_folder_shows_the_layout(skip):
+def test_an_empty_own_folder_shows_the_layout(skip):
     Path("data/own").mkdir(parents=True)
     with pytest.raises(UserError, match=r"<label>/\[<subject>/\]<file>.*labels\.csv"):
         run(datasets=OWN, skip_absent_datasets=skip)
 
 
-def test_case_20_two_of_ten_listed_videos_are_absent():
+def test_two_of_ten_listed_videos_are_absent():
     names = [f"{number}.mp4" for number in range(10)]
     touch(Path("data/own"), names)
     write_text(Path("data/own/labels.csv"), "path,label\n" + "".join(f"{n},live\n" for n in names))
@@ -125,14 +126,14 @@ def test_case_20_two_of_ten_listed_videos_are_absent():
     assert (record["found"], record["expected"], record["missing"]) == (8, 10, ["3.mp4", "7.mp4"])
 
 
-def test_case_20_an_official_copy_with_a_gap():
+def test_an_official_copy_with_a_gap():
     lost = "test_release/11/HR_4.avi"
     touch(Path("data/casia-fasd"), [item.path for item in mini.casia_items() if item.path != lost])
     with pytest.raises(UserError, match=f"C: 599 of 600 files are here; missing: {lost}"):
         run(datasets={"C": "data/casia-fasd"})
 
 
-def test_case_21_one_subject_number_in_two_datasets_is_two_people():
+def test_one_subject_number_in_two_datasets_is_two_people():
     for domain, folder in {"replay": PAPER["I"], "msu": PAPER["M"]}.items():
         touch(Path(folder), [item.path for item in mini.VIDEO_ITEMS[domain]() if item.person == 1])
     touch(Path("data/own"), ["kiosk/live/001/a.jpg", "phone/live/001/b.jpg"])

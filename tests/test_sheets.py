@@ -38,9 +38,9 @@ def test_our_tables_come_back_unchanged(path, rows):
 
 
 def test_a_table_without_rows_keeps_its_columns(path):
-    write_table(pd.DataFrame(columns=["sample", "shot", "seed"]), path)
+    write_table(pd.DataFrame(columns=["sample", "few_shot", "seed"]), path)
     table = load_table(path)
-    assert (list(table), len(table)) == (["sample", "shot", "seed"], 0)
+    assert (list(table), len(table)) == (["sample", "few_shot", "seed"], 0)
 
 
 @seeded

@@ -15,12 +15,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from tffas.core.errors import UserError
-from tffas.data.camera import CAMERAS
 from tffas.data.crops import crop
 from tffas.data.faces import find_faces
 from tffas.data.media import read_image
 from tffas.data.portraits import orl_folder
 from tffas.data.simulate import simulate
+from tffas.simulator.camera import CAMERAS
 
 MEDIA = ["live", "print", "replay"]
 

@@ -86,7 +86,7 @@ def studies(draw):
                 rows += [
                     {"domain": domain, "subject": f"{domain}/{person}", "label": label}
                     | {"sample": sample, "face": f"{sample}/{frame}", "trains": frame == 0}
-                    | {"split": splits[person % len(splits)], "shot": person == 4}
+                    | {"split": splits[person % len(splits)], "few_shot": person == 4}
                     for frame in range(2)
                 ]
     faces = pd.DataFrame(rows).assign(pick="any", path=pd.col("sample"), aligned=pd.col("face"))
@@ -110,7 +110,7 @@ def test_no_person_is_on_two_sides_and_the_target_is_kept_out(study, holdout, se
     assert set(train.domain) == set(protocol.sources) >= set(validation.domain)
     assert set(target.domain) == {protocol.target} and "label" not in split.target
     assert train.trains.all() and "dev" not in {*train.split, *target.split}
-    assert not target.shot.any()
+    assert not target.few_shot.any()
     assert (
         train.groupby("domain").label.agg(lambda labels: (labels == "live").nunique()) == 2
     ).all()
@@ -128,14 +128,14 @@ def test_the_order_of_rows_changes_no_split(study, holdout, seed):
         pd.testing.assert_frame_equal(getattr(one, part), getattr(other, part))
 
 
-def test_case_21_a_file_in_a_source_and_in_the_target_stops_the_run(faces):
+def test_a_file_in_a_source_and_in_the_target_stops_the_run(faces):
     copied = faces[faces.path == "a/1/0"].assign(domain="c", path="c/copy", subject="c/9")
     with pytest.raises(UserError, match="a/1/0 and c/copy"):
         split_faces(pd.concat([faces, copied]), TO_C, Recipe(), 0.25, 0)
 
 
-def test_case_21_one_number_in_two_datasets_is_two_people(tmp_path):
-    from tffas.data.readers import read_dataset
+def test_one_number_in_two_datasets_is_two_people(tmp_path):
+    from tffas.datasets.readers import read_dataset
 
     for name in ("one", "two"):
         for label in ("live", "print"):
@@ -149,9 +149,7 @@ def test_case_21_one_number_in_two_datasets_is_two_people(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["tffas", "cached"])
-def test_case_35_a_seed_fixes_a_run_whether_the_store_is_cold_or_warm(
-    method, tiny_backbone, tmp_path
-):
+def test_a_seed_fixes_a_run_whether_the_store_is_cold_or_warm(method, tiny_backbone, tmp_path):
     store = tmp_path / "store"
     faces = toy_faces(store, people=3)
     runs = [make_run(method, tiny_backbone, faces, seed) for seed in (0, 0, 1)]
@@ -162,7 +160,7 @@ def test_case_35_a_seed_fixes_a_run_whether_the_store_is_cold_or_warm(
     assert not runs[0].split.train.equals(runs[2].split.train)
 
 
-def test_case_37_the_targets_labels_change_nothing(tiny_backbone, faces, store, tmp_path):
+def test_the_targets_labels_change_nothing(tiny_backbone, faces, store, tmp_path):
     shuffled, in_target = faces.copy(), faces.domain == "c"
     shuffled.loc[in_target, "label"] = faces.label[in_target].sample(frac=1, random_state=0).array
     assert not shuffled.equals(faces)
@@ -178,9 +176,7 @@ def test_another_target_gives_the_same_model(tiny_backbone, faces, store, tmp_pa
     assert differing(one, two) == {"scores.csv"}
 
 
-def test_case_33_whatever_changes_the_outcome_changes_the_fingerprint(
-    tiny_backbone, faces, tmp_path
-):
+def test_whatever_changes_the_outcome_changes_the_fingerprint(tiny_backbone, faces, tmp_path):
     other_backbone = write_tiny_clip(tmp_path)
     (path,) = tmp_path.glob("*.safetensors")
     save_file({name: 2 * value for name, value in load_file(path).items()}, path)
@@ -210,7 +206,7 @@ def test_case_33_whatever_changes_the_outcome_changes_the_fingerprint(
 
 def train_until_killed(method, backbone, store, folder):
     """Die at step 4 on a first call, and half way through the next save on a second."""
-    from tffas.training import checkpoint
+    from tffas.training import saving
 
     step = loop.Trainer.step
 
@@ -223,7 +219,7 @@ def train_until_killed(method, backbone, store, folder):
         signal.raise_signal(signal.SIGKILL)
 
     if Path(folder, CHECKPOINT).exists():
-        checkpoint.save_file = dying_save
+        saving.save_file = dying_save
     else:
         loop.Trainer.step = dying_step
     loop.SECONDS_BETWEEN_SAVES = 0
@@ -232,7 +228,7 @@ def train_until_killed(method, backbone, store, folder):
 
 
 @pytest.mark.parametrize("method", ["tffas", "ensemble"])
-def test_case_32_a_killed_run_ends_as_an_unbroken_one(
+def test_a_killed_run_ends_as_an_unbroken_one(
     method, tiny_backbone, faces, store, tmp_path, monkeypatch
 ):
     run, folder = make_run(method, tiny_backbone, faces), tmp_path / "killed"
@@ -249,9 +245,7 @@ def test_case_32_a_killed_run_ends_as_an_unbroken_one(
     assert not any(folder.glob(".partial-*")) and not (folder / CHECKPOINT).exists()
 
 
-def test_case_31_a_nan_stops_the_run_and_spoils_nothing(
-    tiny_backbone, faces, store, tmp_path, monkeypatch
-):
+def test_a_nan_stops_the_run_and_spoils_nothing(tiny_backbone, faces, store, tmp_path, monkeypatch):
     run, folder = make_run("tffas", tiny_backbone, faces), tmp_path / "run"
     calls, losses = count(1), TfFas.losses
 
@@ -287,7 +281,7 @@ class Marker:
     ],
     ids=["pickle", "torch.save", "other safetensors"],
 )
-def test_case_42_a_foreign_resume_point_is_refused(write, faces, store, tmp_path):
+def test_a_foreign_resume_point_is_refused(write, faces, store, tmp_path):
     write(Marker(tmp_path / "marker"), tmp_path / CHECKPOINT)
     with pytest.raises(UserError, match="not a checkpoint of ours"):
         train_run(make_run("colour", None, faces), tmp_path, store, keep_weights=True)

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['TO_TENSOR', 'MAIN_VIEW', 'SIMCLR_VIEW', 'load_views', 'PlainTfFas', 'plain_pass']
 
-# %% ../../nbs/api/bench/baseline.ipynb #fe25b7a0
+# %% ../../nbs/api/bench/baseline.ipynb #a4bb51ce
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import open_clip
 import torch
@@ -46,7 +47,7 @@ def load_views(paths: Sequence[Path]) -> list[Tensor]:
     views = MAIN_VIEW, SIMCLR_VIEW, SIMCLR_VIEW
     return [torch.stack([view(image) for image in images]) for view in views]
 
-# %% ../../nbs/api/bench/baseline.ipynb #919f8772
+# %% ../../nbs/api/bench/baseline.ipynb #4ad200a3
 class PlainTfFas(nn.Module):
     """The published recipe, with its optimiser."""
 
@@ -76,9 +77,8 @@ class PlainTfFas(nn.Module):
         """Train on one batch, and give the sum of the three losses."""
         with torch.no_grad():
             texts = torch.cat([self.prompts.flatten(0, 1), self.captions[rows]]).to(self.device)
-            prompts, captions = self.clip.encode_text(texts, normalize=True).tensor_split(
-                [-len(rows)]
-            )
+            encoded = self.clip.encode_text(texts, normalize=True)
+            prompts, captions = encoded.tensor_split([-len(rows)])
         main, first, second = (self.clip.encode_image(view.to(self.device)) for view in views)
 
         weights = self.mixture.softmax(dim=1)
@@ -96,17 +96,14 @@ class PlainTfFas(nn.Module):
         self.optimizer.step()
         return loss.item()
 
-# %% ../../nbs/api/bench/baseline.ipynb #7fea7506
+# %% ../../nbs/api/bench/baseline.ipynb #e57a6017
 def plain_pass(backbone: str, paths: Sequence[Path]) -> Callable[[], Tensor]:
     """A function that reads and encodes these photos, as one batch."""
     clip, _, preprocess = open_clip.create_model_and_transforms(f"local-dir:{backbone}")
     clip.eval()
 
     @torch.no_grad()
-    def encode() -> Tensor:
-        features: Tensor = clip.encode_image(
-            torch.stack([preprocess(Image.open(path)) for path in paths])
-        )
-        return features
+    def encode() -> Any:
+        return clip.encode_image(torch.stack([preprocess(Image.open(path)) for path in paths]))
 
     return encode

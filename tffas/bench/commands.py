@@ -6,7 +6,7 @@
 __all__ = ['SUBSET', 'STAGE_ORDER', 'SCORES_FOR_A_PHOTO', 'write_photos', 'photos_in', 'train_command', 'against_a_plain_pass',
            'cold_start', 'tiny_changes', 'growth']
 
-# %% ../../nbs/api/bench/commands.ipynb #6c3c84bd
+# %% ../../nbs/api/bench/commands.ipynb #471d562d
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,28 +22,25 @@ from .measure import Cost, python, race, tffas, worker
 from ..core.errors import UserError
 from ..core.files import write_json
 from ..core.sheets import write_table
-from ..data.demo import CAMERAS
-from ..data.listing import list_folder, media_kind
 from ..data.media import read_image
 from ..data.portraits import orl_folder
 from ..data.simulate import simulate
+from ..datasets.listing import list_folder, media_kind
+from ..datasets.simulated import CAMERAS
 from ..pipeline.stage import STAGES
 
-# %% ../../nbs/api/bench/commands.ipynb #dfc69f43
+# %% ../../nbs/api/bench/commands.ipynb #995f946d
 def _write_photo(folder: Path, number: int, copies: int) -> None:
-    person, shot = number // 4 % 40, number // 160 * 4 + number % 4
+    person, take = number // 4 % 40, number // 160 * 4 + number % 4
     camera, label = CAMERAS[person % 4], ["live", "print", "live", "replay"][number % 4]
-    portrait = read_image(orl_folder() / f"s{person + 1}" / f"{shot % 10 + 1}.pgm")
+    portrait = read_image(orl_folder() / f"s{person + 1}" / f"{take % 10 + 1}.pgm")
     frame = Image.fromarray(simulate(portrait, f"{camera}/{label}/0", number))
-    pixels, place = (
-        np.asarray(ImageOps.pad(frame, (640, 480))),
-        folder / camera / label / f"s{person}",
-    )
+    pixels = np.asarray(ImageOps.pad(frame, (640, 480)))
+    place = folder / camera / label / f"s{person}"
     place.mkdir(parents=True, exist_ok=True)
     for shift in range(copies):
-        Image.fromarray(np.roll(pixels, shift, axis=1)).save(
-            place / f"{number}-{shift}.jpg", quality=90
-        )
+        shifted = Image.fromarray(np.roll(pixels, shift, axis=1))
+        shifted.save(place / f"{number}-{shift}.jpg", quality=90)
 
 
 def write_photos(folder: Path, count: int, copies: int = 1) -> Path:
@@ -59,7 +56,7 @@ def photos_in(folder: Path) -> list[Path]:
         raise UserError(f"{folder} holds no photos")
     return photos
 
-# %% ../../nbs/api/bench/commands.ipynb #d99db4d5
+# %% ../../nbs/api/bench/commands.ipynb #754049d3
 SUBSET = 16
 
 
@@ -93,11 +90,9 @@ def against_a_plain_pass(
 def cold_start(model: Path, data: Path, rounds: int) -> pd.DataFrame:
     """The cost of `tffas predict` for one photo."""
     photo = photos_in(data)[0]
-    return race({"one photo": lambda: tffas("predict", model, photo)}, rounds)[
-        ["seconds", "peak GB"]
-    ]
+    return race({"one photo": lambda: tffas("predict", model, photo)}, rounds).iloc[:, :2]
 
-# %% ../../nbs/api/bench/commands.ipynb #bcd5d638
+# %% ../../nbs/api/bench/commands.ipynb #f85aa592
 STAGE_ORDER = "scan plan prepare paraphrase features caption depth train evaluate report"
 SCORES_FOR_A_PHOTO = 100  # `tffas report` reads tables much longer than a folder of photos
 
@@ -108,16 +103,12 @@ def tiny_changes(backbone: str) -> list[str]:
 
 
 def _costs(folder: Path, photos: int, copies: int, backbone: str) -> dict[str, Cost]:
-    data, model, scores = (
-        write_photos(folder / "data", photos, copies),
-        folder / "model",
-        folder / "s.csv",
-    )
+    data = write_photos(folder / "data", photos, copies)
+    model = folder / "model"
+    scores = folder / "s.csv"
     random = np.random.default_rng(0).random((2, SCORES_FOR_A_PHOTO * photos * copies))
-    write_table(
-        pd.DataFrame({"label": np.where(random[0] < 0.5, "live", "print"), "score": random[1]}),
-        scores,
-    )
+    labels = np.where(random[0] < 0.5, "live", "print")
+    write_table(pd.DataFrame({"label": labels, "score": random[1]}), scores)
     costs = {
         "tffas check": tffas("check", data),
         "tffas train": train_command(data, model, tiny_changes(backbone)),
@@ -142,10 +133,6 @@ def _costs(folder: Path, photos: int, copies: int, backbone: str) -> dict[str, C
 
 def growth(folder: Path, photos: int, backbone: str) -> pd.DataFrame:
     """Time and memory for `photos` and for ten times as many."""
-    usual, tenfold = (
-        pd.DataFrame(
-            _costs(folder / f"times{copies}", photos, copies, backbone), ["seconds", "peak GB"]
-        ).T
-        for copies in (1, 10)
-    )
+    costs = (_costs(folder / f"times{copies}", photos, copies, backbone) for copies in (1, 10))
+    usual, tenfold = (pd.DataFrame(each, ["seconds", "peak GB"]).T for each in costs)
     return pd.concat({photos: usual, 10 * photos: tenfold, "growth": tenfold / usual}, axis=1)

@@ -96,7 +96,7 @@ class Bench:
         tiny = write_tiny_clip(self.scratch / "tiny")
         yield "Growth with the number of photos", commands.growth(self.scratch, self.photos, tiny)
 
-# %% ../../nbs/api/bench/main.ipynb #74c3c307
+# %% ../../nbs/api/bench/main.ipynb #8b8c20e4
 @plain_errors()
 def main(
     parts: Annotated[list[Part] | None, Argument(help="Which to run.")] = None,
@@ -114,9 +114,8 @@ def main(
     print(f"{machine}; PyTorch {torch.__version__}; bf16: {uses_bf16(device, precision)}")
     usual = [Part.step, Part.loss] if on_gpu else [Part.step, Part.train, Part.predict]
     with tempfile.TemporaryDirectory(prefix="tffas-") as scratch:
-        bench = Bench(
-            Path(scratch), rounds, domains or (3 if on_gpu else 1), precision, photos, data, tiny
-        )
+        domains = domains or (3 if on_gpu else 1)
+        bench = Bench(Path(scratch), rounds, domains, precision, photos, data, tiny)
         for part in parts or usual:
             for title, table in getattr(bench, part)():
                 print(f"\n{title}\n{table.to_string(float_format='{:.3f}'.format)}", flush=True)

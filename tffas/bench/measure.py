@@ -24,7 +24,7 @@ import psutil
 
 from ..core.errors import UserError
 
-# %% ../../nbs/api/bench/measure.ipynb #cfaa7abd
+# %% ../../nbs/api/bench/measure.ipynb #370d15cc
 class Cost(NamedTuple):
     """Of doing something once."""
 
@@ -46,10 +46,8 @@ def _peak_gigabytes(pid: int, finished: Callable[[float], object]) -> float:
 
 def python(*words: object, folder: Path | None = None) -> Cost:
     """Run Python with these arguments, on the CPU only, from its start to its end."""
-    command, environment = (
-        [sys.executable, *map(str, words)],
-        os.environ | {"CUDA_VISIBLE_DEVICES": ""},
-    )
+    command = [sys.executable, *map(str, words)]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     with tempfile.TemporaryFile("w+") as said:
         began = time.perf_counter()
         process = subprocess.Popen(command, cwd=folder, env=environment, stdout=said, stderr=said)

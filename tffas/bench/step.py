@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CLASSES', 'write_random_clip', 'Workload', 'time_steps', 'follow_losses']
 
-# %% ../../nbs/api/bench/step.ipynb #e6869fa7
+# %% ../../nbs/api/bench/step.ipynb #01f938d1
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 
 from .baseline import PlainTfFas, load_views
 from .measure import race, worker
-from ..core.device import Precision, best_device
+from ..core.device import Precision, best_device, keep_freed_memory
 from ..core.files import write_json
 from ..data.crops import CropStore
 from ..methods.base import Sources
@@ -26,11 +26,11 @@ from ..methods.fcem import PromptMixture
 from ..methods.tffas import TfFas
 from ..text.backbone import CONFIG, WEIGHTS
 from ..text.prompts import load_prompts
+from ..training.batches import balanced_batches
 from ..training.loop import Trainer
-from ..training.sampling import balanced_batches
 from ..training.toy import toy_faces
 
-# %% ../../nbs/api/bench/step.ipynb #2df1f1ce
+# %% ../../nbs/api/bench/step.ipynb #deb445c3
 CLASSES = ["live", "print", "replay"]
 
 
@@ -59,12 +59,12 @@ class Workload:
     def trainer(self) -> Trainer:
         """Ours, as the pipeline builds it."""
         recipe = TfFas.recipes["paper"].changed(backbone=self.backbone, precision=self.precision)
-        return Trainer(
-            TfFas, recipe.resolved(), Sources(self.faces(), load_prompts(), self.store), 0
-        )
+        sources = Sources(self.faces(), load_prompts(), self.store)
+        return Trainer(TfFas, recipe.resolved(), sources, seed=0)
 
     def our_steps(self) -> Callable[[], object]:
         """A function that takes our next step."""
+        keep_freed_memory()  # as a stage does
         trainer, numbers = self.trainer(), count()
         return lambda: trainer.step(next(numbers))
 

@@ -19,8 +19,8 @@ from charset_normalizer import from_bytes
 from .errors import UserError
 from .files import atomic
 
-# %% ../../nbs/api/core/sheets.ipynb #a604a3e4
-_FLAGS = {"shot", "trains", "kept"}
+# %% ../../nbs/api/core/sheets.ipynb #45d1949a
+_FLAGS = {"few_shot", "trains", "kept"}
 _NUMBERS = {"frame", "seed", "step", "score", "weight"}
 
 

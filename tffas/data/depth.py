@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FLAT', 'DepthSettings', 'read_depth', 'label_depth', 'depth']
 
-# %% ../../nbs/api/data/depth.ipynb #fcb26a8e
+# %% ../../nbs/api/data/depth.ipynb #fbfb690e
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -47,7 +47,7 @@ def _read_map(path: Path) -> Floats:
         raise UserError(f"{path}: a depth map must be grey and square, like the aligned crop")
     return (resized(pixels, DEPTH_SIZE, DEPTH_SIZE)[..., 0] / 255).astype(np.float16)
 
-# %% ../../nbs/api/data/depth.ipynb #2bc96d82
+# %% ../../nbs/api/data/depth.ipynb #3c22a6d5
 FLAT = "flat"
 
 
@@ -71,7 +71,7 @@ def _keep(ids: list[str], make: Callable[[str], Floats], store: Path) -> list[st
     """Make the maps that the store lacks. Give the ids back, emptied where that failed."""
     maps = ArrayStore(store / "depth")
     with ThreadPoolExecutor(cpu_count()) as pool:
-        maps.fill(ids, lambda batch: np.stack(list(pool.map(make, batch))), "depth", batch=256)
+        maps.fill(ids, lambda some: np.stack(list(pool.map(make, some))), title="depth", batch=256)
     return ["" if np.isnan(maps.take([name])).any() else name for name in ids]
 
 
@@ -81,7 +81,7 @@ def label_depth(
     store: Path,
 ) -> pd.Series:  # an id for each row: FLAT for an attack, "" if the mesh finds no face
     """Put the depth maps of the live faces in the store."""
-    live, code = (faces["label"] == "live").to_numpy(), code_fingerprint("tffas.data.depth")
+    live, code = (faces["label"] == "live").to_numpy(), code_fingerprint(render_depth, _read_map)
     if settings.maps:
         paths = _own_maps(faces["face"][live], settings.maps)
         ids = [fingerprint(file_fingerprint(path), code) for path in paths]

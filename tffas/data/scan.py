@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ScanSettings', 'scan']
 
-# %% ../../nbs/api/data/scan.ipynb #704bbb18
+# %% ../../nbs/api/data/scan.ipynb #4b289e38
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -17,11 +17,10 @@ from ..core.errors import UserError, say
 from ..core.files import write_json
 from ..core.settings import Profile, Settings
 from ..core.sheets import write_table
-from .check import shortfall, summary
-from .demo import read_portraits
 from .portraits import orl_folder
-from .readers import read_dataset
-from .samples import AbsentDataset, Dataset
+from ..datasets.readers import read_dataset, shortfall, summary
+from ..datasets.samples import AbsentDataset, Dataset
+from ..datasets.simulated import read_portraits
 
 # %% ../../nbs/api/data/scan.ipynb #fd3986be
 class ScanSettings(Settings):

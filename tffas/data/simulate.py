@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['photo_scene', 'simulate']
 
-# %% ../../nbs/api/data/simulate.ipynb #aa5228ec
+# %% ../../nbs/api/data/simulate.ipynb #2cfcf737
 import re
 from dataclasses import replace
 
@@ -14,11 +14,11 @@ import numpy as np
 
 from ..core.errors import UserError
 from ..core.fingerprint import fingerprint
-from .camera import CAMERAS, photograph, random_camera
 from .faces import find_faces
-from .paint import Picture
-from .recapture import draw_view, recapture, warp
-from .scene import HEAD_SHOT, Scene, stage_head
+from ..simulator.camera import CAMERAS, photograph, random_camera
+from ..simulator.paint import Picture
+from ..simulator.recapture import draw_pose, recapture, warp
+from ..simulator.scene import HEAD_SHOT, Scene, stage_head
 
 # %% ../../nbs/api/data/simulate.ipynb #1dc89439
 def photo_scene(photo: Picture) -> Scene:
@@ -35,7 +35,7 @@ def photo_scene(photo: Picture) -> Scene:
     picture = cv2.resize(part, (width, height), interpolation=interpolation)
     return Scene(picture, centre * scale, float(scene.face * scale))
 
-# %% ../../nbs/api/data/simulate.ipynb #2464c1b3
+# %% ../../nbs/api/data/simulate.ipynb #d01aa7ea
 def simulate(
     image: Picture,  # a live photo of one person
     simulation: str,  # such as `webcam/replay/0`
@@ -53,7 +53,7 @@ def simulate(
     drawn = image.shape[:2] == HEAD_SHOT and not np.ptp(image, axis=2).any()
     scene = stage_head(image[..., 0].copy(), rng) if drawn else photo_scene(image)
     if medium == "live":
-        scene = replace(scene, picture=warp(scene.picture, draw_view(scene, 0.05, rng)))
+        scene = replace(scene, picture=warp(scene.picture, draw_pose(scene, 0.05, rng)))
     else:
         scene = recapture(scene, medium, drawn, rng)
     return photograph(scene, CAMERAS.get(name) or random_camera(rng), rng)

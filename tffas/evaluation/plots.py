@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['panels', 'draw_roc', 'draw_scores', 'draw_steps', 'draw_features']
 
-# %% ../../nbs/api/evaluation/plots.ipynb #0c2b7bc7
+# %% ../../nbs/api/evaluation/plots.ipynb #a8c626e0
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 from sklearn.manifold import TSNE
 
-from ..core.labels import LABELS
+from ..core.names import LABELS
 from .metrics import auc, roc
 
 # %% ../../nbs/api/evaluation/plots.ipynb #a2f71848
@@ -91,7 +91,7 @@ def draw_steps(
     panel.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     _finish(panel, "step", unit, "not trained")
 
-# %% ../../nbs/api/evaluation/plots.ipynb #0100f703
+# %% ../../nbs/api/evaluation/plots.ipynb #00cc9501
 def draw_features(
     panel: Axes,
     features: ArrayLike,  # (N, D); rows with NaN are passed over
@@ -105,13 +105,10 @@ def draw_features(
     if len(np.unique(features[chosen], axis=0)) > 3:
         tsne = TSNE(perplexity=min(30, len(chosen) / 3), metric="cosine", random_state=0)
         xy = tsne.fit_transform(features[chosen])
-        for (label, part), group in (
-            faces.iloc[chosen].assign(x=xy[:, 0], y=xy[:, 1]).groupby(["label", "part"])
-        ):
+        placed = faces.iloc[chosen].assign(x=xy[:, 0], y=xy[:, 1])
+        for (label, part), group in placed.groupby(["label", "part"]):
             marker, alpha = ("x", 1.0) if part == "target" else ("o", 0.35)
             colour, name = _CLASS_COLOURS[label], f"{label}, {part}"
-            panel.scatter(
-                group.x, group.y, 12, colour, marker=marker, alpha=alpha, linewidths=0.8, label=name
-            )
+            panel.scatter(group.x, group.y, 12, colour, marker, alpha=alpha, lw=0.8, label=name)
     panel.set(xticks=[], yticks=[])
     _finish(panel, "", "", "too few distinct features")

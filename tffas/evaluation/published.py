@@ -5,15 +5,14 @@
 # %% auto #0
 __all__ = ['Line', 'published', 'paper_table']
 
-# %% ../../nbs/api/evaluation/published.ipynb #c50cf84d
+# %% ../../nbs/api/evaluation/published.ipynb #257fef1a
 from collections.abc import Iterator
 from decimal import ROUND_HALF_UP, Decimal
 from importlib.resources import files
 
 import pandas as pd
 
-from .markup import Table
-from .tables import DASH, Experiment, averaged, mean_and_spread, number
+from .tables import DASH, Comparison, Table, averaged, mean_and_spread, number
 
 # %% ../../nbs/api/evaluation/published.ipynb #3e7d75b1
 def published(paper: str, table: str) -> pd.DataFrame:
@@ -51,7 +50,7 @@ _MISPRINTS = {  # paper, table, row: the cells as printed, and what is wrong
     ),
 }
 
-# %% ../../nbs/api/evaluation/published.ipynb #0504bd35
+# %% ../../nbs/api/evaluation/published.ipynb #c4f84a2b
 Line = dict[tuple[str, str], str]
 
 
@@ -66,7 +65,7 @@ def _published_line(figures: pd.DataFrame, columns: list[str]) -> Line:
     return line
 
 
-def _our_lines(experiment: Experiment, row: str) -> Iterator[tuple[str, Line]]:
+def _our_lines(experiment: Comparison, row: str) -> Iterator[tuple[str, Line]]:
     errors = experiment.by_seed(row, "eer_best_on_target")
     areas = experiment.by_seed(row, "auc_best_on_target")
     mean = {("Avg.", "hter"): averaged(errors)}
@@ -74,15 +73,13 @@ def _our_lines(experiment: Experiment, row: str) -> Iterator[tuple[str, Line]]:
     for column in errors.dropna(axis=1, how="all"):
         seed = errors[column].idxmin()
         for metric, values in [("hter", errors[column]), ("auc", areas[column])]:
-            mean[column, metric], best[column, metric] = (
-                mean_and_spread(values),
-                number(values[seed]),
-            )
+            mean[column, metric] = mean_and_spread(values)
+            best[column, metric] = number(values[seed])
     yield "ours, eer_best_on_target", mean
     if len(errors) > 1:
         yield "ours, its best seed", best
 
-# %% ../../nbs/api/evaluation/published.ipynb #7487047d
+# %% ../../nbs/api/evaluation/published.ipynb #3613d51d
 _NOTE = (
     "In percent. Under HTER, our rows give eer_best_on_target, the target's equal error rate at "
     "the checkpoint that is best on the target, with the AUC there: the convention of this line "
@@ -91,7 +88,7 @@ _NOTE = (
 )
 
 
-def paper_table(experiment: Experiment) -> Table | None:
+def paper_table(experiment: Comparison) -> Table | None:
     """The experiment as its paper lays it out; None if no published figure may stand beside it."""
     paper, table = experiment.cells.iloc[0][["paper", "table"]]
     figures = published(paper, table)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_scores', 'summarise', 'summary_text']
 
-# %% ../../nbs/api/evaluation/scores.ipynb #aedfeefa
+# %% ../../nbs/api/evaluation/scores.ipynb #b72c0094
 import math
 import re
 from pathlib import Path
@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import UserError, say
-from ..core.labels import LABELS, canonical_label
+from ..core.names import LABELS, canonical_label
 from ..core.sheets import read_sheet
 from .metrics import auc, eer, eer_threshold, rates_at, tpr_at_fpr
 

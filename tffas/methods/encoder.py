@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EncoderRecipe', 'build_encoder', 'load_clip_weights', 'pretrained_features']
 
-# %% ../../nbs/api/methods/encoder.ipynb #61bcef07
+# %% ../../nbs/api/methods/encoder.ipynb #7cd68042
 import re
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -92,14 +92,12 @@ def load_clip_weights(backbone: str, *chains: nn.Module) -> float:
                 parameter.copy_(weights.get_tensor(f"visual.{theirs}").reshape(parameter.shape))
         return float(weights.get_tensor("logit_scale").exp())
 
-# %% ../../nbs/api/methods/encoder.ipynb #b5c36473
+# %% ../../nbs/api/methods/encoder.ipynb #e3304913
 def pretrained_features(crops: Sequence[str], backbone: str, store: Path) -> NDArray[np.float32]:
     """Unit features (N, D) of stored crops, by the unchanged CLIP."""
     device, recipe = best_device(), EncoderRecipe(backbone=backbone, pixels="clip")
-    code = code_fingerprint("tffas.methods.encoder")
-    features = ArrayStore(
-        store / "clip" / fingerprint(recipe.tower, uses_bf16(device, "auto"), code)
-    )
+    key = recipe.tower, uses_bf16(device, "auto"), code_fingerprint(pretrained_features)
+    features = ArrayStore(store / "clip" / fingerprint(*key))
 
     @cache
     def encoder() -> nn.Sequential:
@@ -112,5 +110,5 @@ def pretrained_features(crops: Sequence[str], backbone: str, store: Path) -> NDA
         with torch.no_grad(), autocast(device, "auto"):
             return normalize(encoder()(images).float(), dim=-1).cpu().numpy()
 
-    features.fill(crops, encode, "CLIP features")
+    features.fill(crops, encode, title="CLIP features")
     return features.take(crops)

@@ -37,13 +37,13 @@ def trunk_of(network: nn.Module) -> nn.Sequential:
     names = ["conv1", "bn1", "act1", "maxpool", "layer1", "layer2", "layer3"]
     return nn.Sequential(OrderedDict((name, network.get_submodule(name)) for name in names))
 
-# %% ../../nbs/api/methods/experts.ipynb #16e49acf
+# %% ../../nbs/api/methods/experts.ipynb #f5c1518e
 def expert_of(network: nn.Module, channels: int, context: bool, drop: float) -> nn.Sequential:
     """The layers of one source domain."""
     layers = OrderedDict(layer4=deepcopy(network.get_submodule("layer4")))
     if context:
         layers["context"] = GlobalContext(
-            channels, fuse_add=True, fuse_scale=False, rd_ratio=1 / 16
+            channels, fuse_add=True, fuse_scale=False, rd_ratio=0.0625
         )
     if drop:
         layers["drop"] = DropBlock2d(drop, block_size=3)

@@ -5,21 +5,19 @@
 # %% auto #0
 __all__ = ['Augmentation', 'Recipe']
 
-# %% ../../nbs/api/methods/recipe.ipynb #04e4042d
+# %% ../../nbs/api/methods/recipe.ipynb #2c454522
 from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from ..core.names import Crop, Pick
 from ..core.settings import Settings
-from ..core.views import Crop, Pick
 
-# %% ../../nbs/api/methods/recipe.ipynb #e9b50f93
+# %% ../../nbs/api/methods/recipe.ipynb #cbe4a254
 class Augmentation(Settings):
     """How far a training view may stray from its image."""
 
-    least_area: float = Field(
-        default=1.0, gt=0, le=1
-    )  # a crop keeps at least this share of the image
+    least_area: float = Field(default=1.0, gt=0, le=1)  # the share of the image that a crop keeps
     jitter_chance: float = 0.5  # of the next four together
     brightness: float = 0.0  # the factor lies in 1 ± this
     contrast: float = 0.0

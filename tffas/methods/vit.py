@@ -34,7 +34,7 @@ class Embed(nn.Module):
         normed: Tensor = self.ln_pre(tokens)
         return normed
 
-# %% ../../nbs/api/methods/vit.ipynb #e9945219
+# %% ../../nbs/api/methods/vit.ipynb #335dde5a
 class Attention(nn.Module):
     """Multi-head self-attention, by PyTorch's fused kernel."""
 
@@ -49,10 +49,8 @@ class Attention(nn.Module):
         projected = linear(tokens, self.in_proj_weight, self.in_proj_bias)
         q, k, v = projected.unflatten(2, (3, self.heads, -1)).unbind(2)  # each (N, T, heads, d)
         q, k, v = (part.transpose(1, 2) for part in (q[:, :queries], k, v))
-        mixed: Tensor = self.out_proj(
-            scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
-        )
-        return mixed
+        mixed = scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        return linear(mixed, self.out_proj.weight, self.out_proj.bias)
 
 # %% ../../nbs/api/methods/vit.ipynb #54864258
 class Block(nn.Module):

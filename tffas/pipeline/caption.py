@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CaptionSettings', 'caption_faces', 'caption']
 
-# %% ../../nbs/api/pipeline/caption.ipynb #f46a1562
+# %% ../../nbs/api/pipeline/caption.ipynb #4c3ab0ee
 from pathlib import Path
 from typing import Literal
 
@@ -13,16 +13,16 @@ import pandas as pd
 from pydantic import PositiveInt
 
 from ..core.errors import UserError
+from ..core.names import Crop, Pick
 from ..core.settings import Profile, Settings
 from ..core.sheets import load_table, write_table
-from ..core.views import Crop, Pick
 from ..data.crops import CropStore
 from ..methods.encoder import pretrained_features
 from ..methods.recipe import Recipe
+from .grid import Design
 from ..text.attributes import attribute_captions
 from ..text.captions import content_prompt, load_captions
 from ..text.describe import describe
-from ..training.config import TrainSettings, table_cells
 from ..training.splits import frames_for
 
 # %% ../../nbs/api/pipeline/caption.ipynb #8cfaf9fa
@@ -37,16 +37,15 @@ class CaptionSettings(Settings):
     batch: PositiveInt = 8
     max_new_tokens: PositiveInt = 200
 
-# %% ../../nbs/api/pipeline/caption.ipynb #24c0d068
+# %% ../../nbs/api/pipeline/caption.ipynb #d9c8c550
 def caption_faces(faces: pd.DataFrame, settings: CaptionSettings, store: Path) -> pd.DataFrame:
     """One row for each distinct face: its caption, and the three content prompts made of it."""
     faces = faces.drop_duplicates("face")
     names, crops = faces.face.tolist(), faces[settings.crop].tolist()
     if settings.source == "attributes":
         features = pretrained_features(crops, settings.model, store)
-        captions = dict(
-            zip(names, attribute_captions(features, settings.model, store), strict=True)
-        )
+        texts = attribute_captions(features, settings.model, store)
+        captions = dict(zip(names, texts, strict=True))
     elif settings.source == "model":
         paths = dict(zip(names, map(CropStore(store).path, crops), strict=True))
         file = settings.file or store / f"captions-{settings.crop}.csv"
@@ -63,16 +62,13 @@ def caption_faces(faces: pd.DataFrame, settings: CaptionSettings, store: Path) -
         table[f"content_{elements}"] = table.caption.map(prompts)
     return table
 
-# %% ../../nbs/api/pipeline/caption.ipynb #d11ee239
+# %% ../../nbs/api/pipeline/caption.ipynb #314c0a39
 def caption(profile: Profile) -> pd.DataFrame:
     """Write the profile's `captions.csv`."""
     settings = profile.section("caption", CaptionSettings)
     faces = load_table(profile.outputs / "faces.csv")
-    domains = sorted(set(faces.domain))
-    cells = table_cells(profile.section("train", TrainSettings), domains)
-    sources = {name for cell in cells if cell.is_possible(domains) for name in cell.domains.sources}
-    faces = frames_for(faces, Recipe(crop=settings.crop, frames=settings.frames))
-    trained = faces[faces.trains & faces.domain.isin(sources) & (faces.split != "dev")]
+    design, reader = Design(profile), Recipe(crop=settings.crop, frames=settings.frames)
+    trained = design.used(frames_for(faces, reader), design.settings.methods, "train")
     table = caption_faces(trained, settings, profile.store)
     write_table(table, profile.outputs / "captions.csv")
     return table

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CROP_BYTES', 'PlanSettings', 'time_method', 'check_settings', 'plan']
 
-# %% ../../nbs/api/pipeline/plan.ipynb #00c9f233
+# %% ../../nbs/api/pipeline/plan.ipynb #1f03bc4e
 import math
 import shutil
 import tempfile
@@ -19,9 +19,9 @@ from pydantic import NonNegativeInt
 
 from ..core.errors import say
 from ..core.fingerprint import fingerprint
+from ..core.names import FRAME_COUNTS
 from ..core.settings import Profile, Settings
-from ..core.sheets import load_table, write_table
-from ..core.views import FRAME_COUNTS
+from ..core.sheets import write_table
 from ..data.crops import CROP_SIZE
 from ..data.depth import DepthSettings
 from ..data.prepare import PrepareSettings
@@ -32,8 +32,8 @@ from .cluster import ClusterSettings
 from .grid import Grid, Job
 from ..text.paraphrase import ParaphraseSettings
 from ..text.prompts import load_prompts
-from ..training.loop import Trainer
-from ..training.splits import frames_for
+from ..training.loop import Trainer, scoring_batch
+from ..training.splits import frames_for, roles
 from ..training.toy import toy_faces
 
 # %% ../../nbs/api/pipeline/plan.ipynb #67110ca6
@@ -42,7 +42,7 @@ class PlanSettings(Settings):
 
     timed_steps: NonNegativeInt = 0  # for each method and number of sources; 0 estimates no time
 
-# %% ../../nbs/api/pipeline/plan.ipynb #069afb61
+# %% ../../nbs/api/pipeline/plan.ipynb #b0c16be0
 def time_method(
     kind: type[Method[Any]], recipe: Recipe, sources: int, steps: int
 ) -> tuple[float, float]:
@@ -55,18 +55,18 @@ def time_method(
         for number in range(short.steps):
             sum(trainer.step(number).values(), torch.zeros(())).item()  # waits for the device
             clock.append(time.perf_counter())
-        scored = faces.sample(trainer.scoring_batch, replace=True, random_state=0)
+        scored = faces.sample(scoring_batch(trainer.device), replace=True, random_state=0)
         for _ in range(2):
             began = time.perf_counter()
             trainer.score(scored, recipe.precision)
         return (clock[-1] - clock[1]) / steps, (time.perf_counter() - began) / len(scored)
 
-# %% ../../nbs/api/pipeline/plan.ipynb #b79a9af1
+# %% ../../nbs/api/pipeline/plan.ipynb #b93c9e01
 CROP_BYTES = 3 * CROP_SIZE**2
 
 
 def _frames(samples: pd.DataFrame, *picks: str) -> int:
-    each = {"image": 1, "ready": 2, "video": sum(FRAME_COUNTS[pick] for pick in picks)}
+    each = {"image": 1, "cropped": 2, "video": sum(FRAME_COUNTS[pick] for pick in picks)}
     return int(samples.kind.map(each).sum())
 
 
@@ -84,11 +84,7 @@ def _costs(grid: Grid, samples: pd.DataFrame, timed_steps: int) -> pd.DataFrame:
     rows, speeds, weights = [], {}, {}
     for job in _distinct_jobs(grid):
         (kind, recipe), protocol = grid.method(job.method), grid.jobs[job]
-        is_dev = samples.split == "dev"
-        tested = (samples.domain == protocol.target) & ~is_dev
-        scored = _frames(
-            samples[tested | samples.domain.isin(protocol.sources) & is_dev], recipe.frames
-        )
+        scored = _frames(samples[roles(samples, protocol).isin(["test", "dev"])], recipe.frames)
         scores = scored * max(1, math.ceil(recipe.steps / recipe.score_every))
         size, key = 12 * scores, (job.method, len(protocol.sources))  # 12 characters a score
         if grid.settings.keeps_weights(job.method, job.seed):
@@ -102,7 +98,7 @@ def _costs(grid: Grid, samples: pd.DataFrame, timed_steps: int) -> pd.DataFrame:
         rows.append((job.method, 1, (recipe.steps * step + scores * face) / 3600, size / 1e9))
     return pd.DataFrame(rows, columns=["method", "runs", "hours", "gigabytes"])
 
-# %% ../../nbs/api/pipeline/plan.ipynb #73693cc1
+# %% ../../nbs/api/pipeline/plan.ipynb #84b42eb3
 def check_settings(grid: Grid) -> None:
     """Read each section after `scan`, and see that `prepare` makes what the methods need."""
     profile = grid.profile
@@ -122,7 +118,7 @@ def plan(profile: Profile) -> pd.DataFrame:
     """Check the profile, then print its plan and write it to `plan.csv`."""
     grid, prepared = Grid(profile), profile.section("prepare", PrepareSettings)
     check_settings(grid)
-    samples = load_table(profile.outputs / "scan.csv")
+    samples = grid.samples
     costs = _costs(grid, samples, profile.section("plan", PlanSettings).timed_steps)
     table = costs.groupby("method", sort=False).sum(min_count=1).dropna(axis=1)
     crops = _frames(samples, *prepared.frames) * len(prepared.crops)

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['fill_features', 'train_all', 'prune']
 
-# %% ../../nbs/api/pipeline/train.ipynb #0d5db309
+# %% ../../nbs/api/pipeline/train.ipynb #39e089a7
 import shutil
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -17,33 +18,32 @@ from ..core.device import best_device
 from ..core.errors import UserError, say
 from ..core.settings import Profile
 from ..core.sheets import load_table, write_table
+from ..datasets.samples import some_of
 from ..methods.base import Sources
 from .cluster import ClusterSettings, run_all
 from .grid import Grid, Job
 from .stage import STAGES, execute
 from ..training.config import cells_table
 from ..training.inputs import Inputs
-from ..training.run import is_finished
+from ..training.run import Run, changes_since, is_finished
 from ..training.splits import frames_for
 
-# %% ../../nbs/api/pipeline/train.ipynb #9c3c115b
+# %% ../../nbs/api/pipeline/train.ipynb #f7d2c046
 def fill_features(profile: Profile) -> pd.DataFrame:
     """Fill the store for every method, and list them in `features.csv`."""
     grid, rows = Grid(profile), []
     all_faces = load_table(profile.outputs / "faces.csv")
     for name in dict.fromkeys(job.method for job in grid.jobs):
         kind, recipe = grid.method(name)
-        protocols = [used for job, used in grid.jobs.items() if job.method == name]
-        sources = {domain for used in protocols for domain in used.sources}
         faces = frames_for(all_faces, recipe)
-        faces = faces[faces.domain.isin(sources | {used.target for used in protocols})]
-        method = kind(recipe, sorted(set(faces.label)), sorted(sources))
+        trained = grid.used(faces, [name], "train")
+        faces = grid.used(faces, [name], "train", "spare", "dev", "test")
+        method = kind(recipe, sorted(set(trained.label)), sorted(set(trained.domain)))
         method.load_pretrained()
         inputs = Inputs(method.to(best_device()).eval(), profile.store, best_device())
         inputs.fill_for_scoring(faces)
         if recipe.steps:
-            trained = faces.trains & faces.domain.isin(sources) & (faces.split != "dev")
-            inputs.fill_for_training(faces[trained])
+            inputs.fill_for_training(trained)
         rows.append((name, len(faces), inputs.plain.folder.name))
     table = pd.DataFrame(rows, columns=["method", "faces", "stem"])
     write_table(table, profile.outputs / "features.csv")
@@ -62,7 +62,7 @@ def _start_once(grid: Grid, jobs: Sequence[Job]) -> None:
         run.kind(run.recipe, labels, domains).start(sources)
     torch.cuda.empty_cache()
 
-# %% ../../nbs/api/pipeline/train.ipynb #17ecee23
+# %% ../../nbs/api/pipeline/train.ipynb #865a5143
 def _train_in_notebook(profile: Profile, job: Job, folder: Path, keep_weights: bool) -> None:
     parameters = {"profile": profile.name, **job._asdict(), "keep_weights": keep_weights}
     execute(STAGES / "run.ipynb", folder / "run.ipynb", **parameters)
@@ -70,22 +70,35 @@ def _train_in_notebook(profile: Profile, job: Job, folder: Path, keep_weights: b
         raise UserError("params.yaml or the code changed during training: run `dvc repro` again")
 
 
+def _why_again(job: Job, run: Run, runs: Path) -> Iterator[str]:
+    """What has changed since a job was last trained, if it must be trained again."""
+    earlier = [mark.parent for mark in runs.glob(f"{job.prefix}_*/run.json")]
+    if earlier and not job.folder(runs, run.fingerprint()).exists():
+        changes = min((changes_since(folder, run) for folder in earlier), key=len)
+        yield f"{job.method}'s runs are trained again, for a change in {some_of(changes, 5)}"
+
+
 def train_all(profile: Profile) -> pd.DataFrame:
     """Finish every run of the profile, and list them in `runs.csv`."""
     grid, cluster = Grid(profile), profile.section("cluster", ClusterSettings)
     jobs_of: dict[str, list[Job]] = {}
+    reasons: Counter[str] = Counter()
     for job in grid.jobs:
-        jobs_of.setdefault(grid.run(job).fingerprint(), []).append(job)
+        run = grid.run(job)
+        jobs_of.setdefault(run.fingerprint(), []).append(job)
+        reasons.update(_why_again(job, run, profile.outputs / "runs"))
     folders: dict[Job, str] = {}
     waiting = []
     for fingerprint, jobs in jobs_of.items():
-        folder = grid.folder(jobs[0], fingerprint)
+        folder = jobs[0].folder(profile.outputs / "runs", fingerprint)
         folders |= dict.fromkeys(jobs, folder.relative_to(profile.outputs).as_posix())
         keep_weights = any(grid.settings.keeps_weights(job.method, job.seed) for job in jobs)
         if not is_finished(folder, keep_weights):
             waiting.append((profile, jobs[0], folder, keep_weights))
 
     say(f"{len(jobs_of)} runs, of which {len(jobs_of) - len(waiting)} are finished")
+    for reason, count in reasons.items():
+        say(f"{count} of {reason}")
     _start_once(grid, [job for _, job, *_ in waiting])
     run_all(_train_in_notebook, waiting, cluster)
 

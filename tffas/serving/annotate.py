@@ -40,7 +40,7 @@ def evidence(crop: Pixels, score: Scorer) -> Floats:
     drops = np.median(logits) - logits  # the uncovered crop's logit cancels
     return np.asarray(np.tensordot(drops, masks, 1) / masks.sum(axis=0))
 
-# %% ../../nbs/api/serving/annotate.ipynb #3f32cb1c
+# %% ../../nbs/api/serving/annotate.ipynb #b7cab761
 COLOURS = {"live": (0, 130, 255), "attack": (255, 110, 0), "uncalibrated": (110, 110, 110)}
 LONGEST_SIDE = 1280
 
@@ -71,12 +71,12 @@ def _label(picture: Pixels, mark: Mark, scale: float) -> None:
     cv2.putText(picture, text, (x + 3, y - 5), font, 0.5, (255, 255, 255), 1, cv2.LINE_AA)
 
 
-def draw(frame: Pixels, marks: Sequence[Mark], view: Preprocessing) -> Pixels:
+def draw(frame: Pixels, marks: Sequence[Mark], framing: Preprocessing) -> Pixels:
     """A copy of the frame, of at most 1280 pixels, with its faces marked."""
     scale = min(1, LONGEST_SIDE / max(frame.shape))
     picture = resized(frame, *(max(1, round(scale * side)) for side in frame.shape[1::-1]))
     for mark in marks:
-        window = crop_window(frame, mark.face, view.crop, view.margin)
+        window = crop_window(frame, mark.face, framing.crop, framing.margin)
         picture = _tint(picture, mark.evidence, scale * window)
     for mark in marks:
         _label(picture, mark, scale)

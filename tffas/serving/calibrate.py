@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BPCER', 'FEWEST', 'live_threshold', 'upper_bound', 'calibrated', 'labelled_files', 'calibrate']
 
-# %% ../../nbs/api/serving/calibrate.ipynb #aedfeefa
+# %% ../../nbs/api/serving/calibrate.ipynb #8ff63d67
 import math
 import re
 from pathlib import Path
@@ -18,11 +18,10 @@ from scipy.stats import beta
 
 from ..core.errors import UserError, say
 from ..core.fingerprint import file_fingerprint
-from ..core.labels import canonical_label
-from ..data.check import shortfall, summary
-from ..data.listing import list_folder, media_files
-from ..data.readers import read_dataset, recognise
-from ..data.samples import some_of, tail
+from ..core.names import canonical_label
+from ..datasets.listing import list_folder, media_files
+from ..datasets.readers import read_dataset, recognise, shortfall, summary
+from ..datasets.samples import some_of, tail
 from ..evaluation.metrics import auc, eer, eer_threshold, rates_at
 from .predict import Predictor
 from .scorer import open_scorer
@@ -49,7 +48,7 @@ def upper_bound(errors: int, trials: int) -> float:
     """The rate, in percent, that is not exceeded with 95% confidence."""
     return 100 * float(beta.ppf(0.95, errors + 1, trials - errors)) if errors < trials else 100.0
 
-# %% ../../nbs/api/serving/calibrate.ipynb #4f69f3d1
+# %% ../../nbs/api/serving/calibrate.ipynb #3efda550
 def _choose(samples: pd.DataFrame, bpcer: float | None) -> tuple[float, str]:
     live = samples.label == "live"
     counts = f"{live.sum()} live and {(~live).sum()} attack samples"
@@ -71,9 +70,7 @@ def _measure(samples: pd.DataFrame, threshold: float) -> dict[str, Any]:
             f"at most {upper_bound(errors.sum(), len(errors)):.1f}%."
         )
     if live.all():
-        notes.append(
-            "APCER is unmeasured: with no attack here, this threshold may accept them all."
-        )
+        notes.append("APCER is unmeasured: there is no attack here.")
     notes.append(
         "These samples also chose the threshold, and the bounds take them as independent and new "
         "to the model. Photos of one sitting or one person are correlated, and prove less."

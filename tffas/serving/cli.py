@@ -6,7 +6,7 @@
 __all__ = ['app', 'Data', 'Folder', 'AsJson', 'check', 'parse_changes', 'train', 'predict', 'calibrate', 'export', 'report',
            'main']
 
-# %% ../../nbs/api/serving/cli.ipynb #a9b806e0
+# %% ../../nbs/api/serving/cli.ipynb #56cd7e79
 import io
 import json
 import sys
@@ -16,9 +16,9 @@ from typing import Annotated, Any
 from typer import Argument, Option, Typer
 
 from ..core.errors import UserError, plain_errors, say
-from ..core.views import SPREAD_FRAMES
+from ..core.names import SPREAD_FRAMES
 
-# %% ../../nbs/api/serving/cli.ipynb #52572567
+# %% ../../nbs/api/serving/cli.ipynb #a0709640
 app = Typer(
     help="Face anti-spoofing across cameras. A score is always P(live).",
     no_args_is_help=True,
@@ -40,7 +40,7 @@ def _show(text: str, values: dict[str, Any], as_json: bool) -> None:
 @app.command()
 def check(data: Data, as_json: AsJson = False) -> None:
     """Say what a dataset holds and what it lacks."""
-    from tffas.data.check import check, check_text, shortfall
+    from tffas.datasets.readers import check, check_text, shortfall
 
     result = check(data)
     _show(check_text(result), result, as_json)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_CHECKED', 'CLOSE', 'CLOSE_IN_INT8', 'CHANGED_VERDICTS', 'to_onnx', 'simulated_crops', 'compare', 'export']
 
-# %% ../../nbs/api/serving/export.ipynb #ca56b546
+# %% ../../nbs/api/serving/export.ipynb #8c6555ec
 import logging
 import warnings
 from collections.abc import Iterable
@@ -20,12 +20,12 @@ from ..core.files import atomic
 from ..data.crops import CROP_SIZE, crop
 from ..data.face_models import Floats
 from ..data.faces import find_faces
-from ..data.frames import spread
-from ..data.listing import media_files
 from ..data.media import Pixels, read_image
 from ..data.portraits import orl_folder
-from ..data.readers import read_dataset
 from ..data.simulate import simulate
+from ..data.video import spread
+from ..datasets.listing import media_files
+from ..datasets.readers import read_dataset
 from .predict import in_order
 from .quantise import quantise
 from .scorer import ORIGIN, Scorer, onnx_scorer, onnx_session, origin
@@ -53,23 +53,23 @@ def to_onnx(method: torch.nn.Module) -> onnx.ModelProto:
         node.ClearField("metadata_props")  # stack traces, with this machine's paths
     return model
 
-# %% ../../nbs/api/serving/export.ipynb #a1a9be60
+# %% ../../nbs/api/serving/export.ipynb #600d5084
 MOST_CHECKED = 1000  # files, spread evenly over the data
 
 
-def simulated_crops(people: Iterable[int], view: Preprocessing) -> Pixels:
+def simulated_crops(people: Iterable[int], framing: Preprocessing) -> Pixels:
     """A live face, a print or a replay of each of these demo people."""
     crops = []
     for person in people:
         portrait = read_image(orl_folder() / f"s{person}" / "1.pgm")
         frame = simulate(portrait, f"random/{('live', 'print', 'replay')[person % 3]}/0", person)
-        crops += [crop(frame, face, view.crop, view.margin) for face in find_faces(frame, limit=1)]
+        crops += [crop(frame, face, framing.crop, framing.margin) for face in find_faces(frame, 1)]
     return np.array(crops)
 
 
-def _own_crops(data: Path, view: Preprocessing) -> Pixels:
+def _own_crops(data: Path, framing: Preprocessing) -> Pixels:
     def largest(file: Path) -> list[Pixels]:
-        return [track[0].crop for track in find_tracks(file, view, frames=1)[:1]]
+        return [track[0].crop for track in find_tracks(file, framing, frames=1)[:1]]
 
     files = media_files(data) if data.is_dir() else list(map(Path, read_dataset(data).samples.path))
     chosen = [files[number] for number in spread(len(files), MOST_CHECKED)]
@@ -107,7 +107,7 @@ def compare(
         raise UserError(f"not exported: {text}; {cure}")
     return text
 
-# %% ../../nbs/api/serving/export.ipynb #e5ae1e99
+# %% ../../nbs/api/serving/export.ipynb #8c28e5a9
 def export(
     folder: Path,  # the model
     int8: bool = False,
@@ -115,15 +115,17 @@ def export(
 ) -> Path:
     """Write `model.onnx`. If it fails its check, the folder stays as it was."""
     card = Card.read(folder)
-    made_from, method, view = origin(folder, card), restore_method(folder, card), card.preprocessing
-    crops = _own_crops(check, view) if check else simulated_crops(range(1, 22), view)
+    made_from = origin(folder, card)
+    method = restore_method(folder, card)
+    framing = card.preprocessing
+    crops = _own_crops(check, framing) if check else simulated_crops(range(1, 22), framing)
     say(f"Exporting, and checking on {len(crops)} {'of your' if check else 'simulated'} faces")
     with torch.inference_mode():
         batches = torch.from_numpy(crops).permute(0, 3, 1, 2).split(8)
         expected = np.concatenate([method(batch.float().contiguous()) for batch in batches])
     model = to_onnx(method)
     if int8:
-        typical = simulated_crops(range(22, 41), view).transpose(0, 3, 1, 2).astype(np.float32)
+        typical = simulated_crops(range(22, 41), framing).transpose(0, 3, 1, 2).astype(np.float32)
         if not quantise(model, typical):
             say("This model has no layer large enough for int8, and stays in fp32")
     onnx.helper.set_model_props(model, {ORIGIN: made_from})

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['Model']
 
-# %% ../../nbs/api/serving/model.ipynb #fd266c89
+# %% ../../nbs/api/serving/model.ipynb #3a9ae8da
 from collections.abc import Iterable
 from pathlib import Path
 
 import pandas as pd
 
-from ..core.views import SPREAD_FRAMES
+from ..core.names import SPREAD_FRAMES
 from .predict import Input, Predictor, Row
 from .scorer import open_scorer
 from ..training.card import Card

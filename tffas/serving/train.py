@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['HOLDOUT', 'train']
 
-# %% ../../nbs/api/serving/train.ipynb #672ff73a
+# %% ../../nbs/api/serving/train.ipynb #d4786241
 import math
 import os
 import tempfile
@@ -17,10 +17,9 @@ import pandas as pd
 
 from ..core.errors import UserError, say
 from ..core.files import PARTIAL
-from ..data.check import shortfall, summary
-from ..data.demo import with_simulated_attacks
 from ..data.prepare import PrepareSettings, prepare_faces
-from ..data.readers import read_dataset
+from ..datasets.readers import read_dataset, shortfall, summary
+from ..datasets.simulated import with_simulated_attacks
 from ..methods.base import Sources
 from ..methods.tffas import TfFas
 from ..pipeline.caption import CaptionSettings, caption_faces
@@ -58,7 +57,7 @@ def _samples(data: Path) -> pd.DataFrame:
     say("There are only live faces, so prints and replays of them are simulated.")
     return with_simulated_attacks(samples, variants=1)
 
-# %% ../../nbs/api/serving/train.ipynb #895c60f8
+# %% ../../nbs/api/serving/train.ipynb #0305c7ce
 HOLDOUT = 0.2
 
 
@@ -74,16 +73,13 @@ def train(
     samples = _samples(data)
     with tempfile.TemporaryDirectory(prefix="tffas-") as folder:
         store, crops = Path(folder), (recipe.crop, *recipe.extra_crops)
-        faces, _ = prepare_faces(
-            samples, PrepareSettings(crops=crops, frames=(recipe.frames,)), store
-        )
+        wanted = PrepareSettings(crops=crops, frames=(recipe.frames,))
+        faces, _ = prepare_faces(samples, wanted, store)
         real_attacks = ((faces.label != "live") & (faces.simulation == "")).any()
         trained, validation = split_sources(faces, HOLDOUT if real_attacks else 0, seed)
         if recipe.columns:
-            captions = caption_faces(
-                trained, CaptionSettings(model=recipe.backbone, crop=recipe.crop), store
-            )
-            trained = trained.merge(captions, on="face")
+            captions = CaptionSettings(model=recipe.backbone, crop=recipe.crop)
+            trained = trained.merge(caption_faces(trained, captions, store), on="face")
         largest = trained.groupby([trained.domain, trained.label == "live"]).size().max()
         enough = math.ceil(largest / max(1, recipe.steps))  # for every face to be seen
         recipe = recipe.changed(batch=max(recipe.batch, enough))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TextTower', 'text_features']
 
-# %% ../../nbs/api/text/encoder.ipynb #a3515e17
+# %% ../../nbs/api/text/encoder.ipynb #0c1a7149
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -19,9 +19,9 @@ from torch.nn.functional import normalize
 from ..core.device import best_device
 from ..core.fingerprint import code_fingerprint, fingerprint
 from ..core.store import ArrayStore
-from .backbone import backbone_folder, clip_shape
+from .backbone import backbone_folder, clip_shape, clip_tokenizer
 
-# %% ../../nbs/api/text/encoder.ipynb #9be1eeeb
+# %% ../../nbs/api/text/encoder.ipynb #01840332
 class TextTower(nn.Module):
     """The text half of a pretrained CLIP."""
 
@@ -32,11 +32,10 @@ class TextTower(nn.Module):
         with torch.random.fork_rng(devices=[]):  # a run is the same whether or not it loads this
             self.clip = open_clip.create_model(f"local-dir:{backbone_folder(backbone)}")
         del self.clip.visual, self.clip.logit_scale
-        self.tokenizer = open_clip.SimpleTokenizer()
 
     def tokenize(self, texts: Sequence[str]) -> Tensor:
         """Tokens (N, L), padded to the longest text only."""
-        tokens: Tensor = self.tokenizer(list(texts))
+        tokens: Tensor = clip_tokenizer()(list(texts))
         return tokens[:, : int(tokens.argmax(dim=1).max()) + 1]  # the end token is the largest
 
     def forward(
@@ -54,10 +53,10 @@ class TextTower(nn.Module):
         ends = words.take_along_dim(tokens.argmax(dim=1)[:, None, None], dim=1)[:, 0]  # (N, W)
         return normalize((self.clip.ln_final(ends) @ self.clip.text_projection).float(), dim=-1)
 
-# %% ../../nbs/api/text/encoder.ipynb #807a2fcc
+# %% ../../nbs/api/text/encoder.ipynb #be596113
 def text_features(texts: Sequence[str], backbone: str, store: Path) -> NDArray[np.float32]:
     """Unit features (N, D) of `texts`. An empty text gets zeros."""
-    name = fingerprint(clip_shape(backbone), code_fingerprint("tffas.text.encoder"))
+    name = fingerprint(clip_shape(backbone), code_fingerprint(text_features))
     features = ArrayStore(store / "text" / name)
     keys = {text: fingerprint(text) for text in sorted(dict.fromkeys(texts), key=len)}
     text_of = {key: text for text, key in keys.items()}
@@ -66,11 +65,10 @@ def text_features(texts: Sequence[str], backbone: str, store: Path) -> NDArray[n
     @torch.inference_mode()
     def encode(batch: list[str]) -> NDArray[np.float32]:
         sentences = [text_of[key] for key in batch]
-        encoded: NDArray[np.float32] = (
-            load()(load().tokenize(sentences).to(best_device())).cpu().numpy()
-        )
+        tokens = load().tokenize(sentences).to(best_device())
+        encoded: NDArray[np.float32] = load()(tokens).cpu().numpy()
         encoded[[not sentence for sentence in sentences]] = 0
         return encoded
 
-    features.fill(text_of, encode, "text features", batch=128)
+    features.fill(text_of, encode, title="text features", batch=128)
     return features.take(keys[text] for text in texts)

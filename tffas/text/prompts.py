@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['class_prompt', 'load_prompts']
 
-# %% ../../nbs/api/text/prompts.ipynb #e3e04cfc
+# %% ../../nbs/api/text/prompts.ipynb #def3adab
 from importlib.resources import files
 from pathlib import Path
 
 from ..core.errors import UserError
-from ..core.labels import LABELS, canonical_label
+from ..core.names import LABELS, canonical_label
 from ..core.sheets import read_sheet
 
 # %% ../../nbs/api/text/prompts.ipynb #d22746fd

@@ -40,7 +40,7 @@ def move(maps: Tensor, draws: Tensor, settings: Augmentation) -> Tensor:
     rows, columns = _geometry(draws, settings, maps.shape[-1])
     return rows[:, None] @ maps.float() @ columns[:, None].mT
 
-# %% ../../nbs/api/training/augment.ipynb #4932ef94
+# %% ../../nbs/api/training/augment.ipynb #3b8f6b32
 @cache
 def _yiq(device: torch.device) -> tuple[Tensor, Tensor]:
     """The matrices to YIQ and back, copied to each device once."""
@@ -59,11 +59,8 @@ def _recolour(images: Tensor, draws: Tensor, settings: Augmentation) -> Tensor:
     to_yiq, from_yiq = _yiq(images.device)
     matrix = (brightness * contrast)[:, None, None] * from_yiq @ in_yiq @ to_yiq
     offset = brightness * (1 - contrast) * (images.mean(dim=(2, 3)) @ to_yiq[0])
-    return (
-        torch.baddbmm(offset[:, None, None], matrix, images.flatten(2))
-        .view_as(images)
-        .clamp(0, 255)
-    )
+    recoloured = torch.baddbmm(offset[:, None, None], matrix, images.flatten(2))
+    return recoloured.view_as(images).clamp(0, 255)
 
 
 def _blur(draws: Tensor, settings: Augmentation, size: int) -> Tensor:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'CARD', 'WEIGHTS', 'ONNX', 'LIMITS', 'Preprocessing', 'Card']
 
-# %% ../../nbs/api/training/card.ipynb #13250f5d
+# %% ../../nbs/api/training/card.ipynb #ba2bc2e0
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -13,8 +13,8 @@ from pydantic import Field
 
 from ..core.errors import UserError
 from ..core.files import read_json, write_json
+from ..core.names import Crop
 from ..core.settings import Settings
-from ..core.views import Crop
 
 # %% ../../nbs/api/training/card.ipynb #5a285ae4
 FORMAT_VERSION = 1

@@ -6,12 +6,7 @@
 __all__ = ['LEAST_STEPS_TO_COMPILE', 'should_compile', 'activation_bytes', 'step_bytes', 'make_room', 'free_bytes']
 
 # %% ../../nbs/api/training/gpu.ipynb #ee172d5d
-import os
-import shutil
-import sysconfig
 from collections.abc import Callable
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
@@ -21,7 +16,7 @@ from torch import Tensor, nn
 from ..core.errors import say
 from ..methods.recipe import Recipe
 
-# %% ../../nbs/api/training/gpu.ipynb #db7b5cb2
+# %% ../../nbs/api/training/gpu.ipynb #d3c7345d
 LEAST_STEPS_TO_COMPILE = 1000
 
 
@@ -32,9 +27,6 @@ def should_compile(device: torch.device, recipe: Recipe) -> bool:
         and recipe.steps >= LEAST_STEPS_TO_COMPILE
         and not recipe.cached_views
         and torch.cuda.get_device_capability(device) >= (8, 0)
-        and find_spec("triton") is not None
-        and any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang"]))
-        and Path(sysconfig.get_path("include"), "Python.h").exists()
     )
 
 # %% ../../nbs/api/training/gpu.ipynb #600251be

@@ -15,22 +15,19 @@ import pandas as pd
 
 from ..data.crops import CROP_SIZE, CropStore, resized
 
-# %% ../../nbs/api/training/toy.ipynb #1a713d55
+# %% ../../nbs/api/training/toy.ipynb #5742cd2d
 def toy_faces(store: Path, domains: Sequence[str] = "abc", people: int = 4) -> pd.DataFrame:
     """Four rows for each person: two live, a print and a replay. The crops go into `store`."""
     rows = []
-    labels = ["live", "print", "live", "replay"]
-    for (number, domain), person, (shot, label) in product(
-        enumerate(domains), range(people), enumerate(labels)
-    ):
-        random = np.random.default_rng([number, person, shot])
-        colours = random.uniform(60, 140, (8, 8, 3)) + 25 * np.array(
-            [number % 2, number // 2 % 2, 0]
-        )
+    takes = enumerate(["live", "print", "live", "replay"])
+    for (index, domain), person, (take, label) in product(enumerate(domains), range(people), takes):
+        random = np.random.default_rng([index, person, take])
+        tint = 25 * np.array([index % 2, index // 2 % 2, 0])
+        colours = random.uniform(60, 140, (8, 8, 3)) + tint
         pixels = resized(colours.astype(np.uint8), CROP_SIZE, CROP_SIZE)
         if label != "live":
             pixels[:: 2 if label == "print" else 3, :, 2] += 100
-        crop, name = CropStore(store).add(pixels), f"{domain}/{person}/{shot}"
+        crop, name = CropStore(store).add(pixels), f"{domain}/{person}/{take}"
         room = f"The room is {random.choice(['dim', 'bright'])}."
         person_text = f"The person looks {random.choice(['young', 'old'])}."
         rows.append(
@@ -39,12 +36,7 @@ def toy_faces(store: Path, domains: Sequence[str] = "abc", people: int = 4) -> p
             | {"content_environment": room, "content_face": person_text}
             | {"content_all": f"{room} {person_text}"}
         )
-    fixed = {
-        "split": "",
-        "shot": False,
-        "pick": "any",
-        "trains": True,
-        "simulation": "",
-        "depth": "",
-    }
-    return pd.DataFrame(rows).assign(**fixed)
+    unknown = dict.fromkeys(["split", "simulation", "depth"], "")
+    return pd.DataFrame(rows).assign(
+        **unknown, kind="image", pick="any", trains=True, few_shot=False
+    )
