@@ -17,7 +17,7 @@ from tqdm import tqdm
 from .files import atomic
 from .fingerprint import fingerprint
 
-# %% ../../nbs/api/core/store.ipynb #2b362bdc
+# %% ../../nbs/api/core/store.ipynb #f252bf84
 SHARD_ROWS = 1024
 
 
@@ -60,6 +60,9 @@ class ArrayStore:
                     arrays.append(compute(shard[first : first + batch]))
                     progress.update(len(arrays[-1]))
                 self._add(shard, np.concatenate(arrays))
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._places
 
     def take(self, keys: Iterable[str]) -> NDArray[Any]:
         """The arrays of `keys`, stacked."""

@@ -35,7 +35,7 @@ def rasterise(
     np.maximum.at(depth, (y[inside], x[inside]), heights[inside])
     return depth
 
-# %% ../../nbs/api/data/relief.ipynb #1733eef0
+# %% ../../nbs/api/data/relief.ipynb #a2722a80
 _RIGHT, _LEFT, _FOREHEAD, _CHIN = 234, 454, 10, 152
 
 
@@ -44,7 +44,7 @@ def render_depth(
 ) -> Floats:  # (56, 56) float16; all NaN if the mesh finds no face
     """The depth of the face in an aligned crop: 1 at the nose, 0 in the background."""
     side = len(aligned)
-    faces = find_faces(aligned, limit=1, hint=(side // 5, side // 8, side * 4 // 5, side * 7 // 8))
+    faces = find_faces(aligned, limit=1, hint=(side // 5, side // 5, side * 4 // 5, side * 9 // 10))
     if not faces:
         return np.full((DEPTH_SIZE, DEPTH_SIZE), np.nan, np.float16)
     mesh = faces[0].mesh

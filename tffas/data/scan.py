@@ -22,12 +22,13 @@ from ..datasets.readers import read_dataset, shortfall, summary
 from ..datasets.samples import AbsentDataset, Dataset
 from ..datasets.simulated import read_portraits
 
-# %% ../../nbs/api/data/scan.ipynb #fd3986be
+# %% ../../nbs/api/data/scan.ipynb #b217e256
 class ScanSettings(Settings):
     """The `scan` section of a profile. Paths are relative to the project's folder."""
 
     # An official dataset becomes the domain of that name; a tree or a CSV may bring its own.
     datasets: dict[str, Path] = Field(default_factory=dict)
+    live_label: str | None = None  # which label means live, where labels are numbers
     portraits: str | None = None  # "orl", or a folder of live portraits, for simulated domains
     people: PositiveInt | None = None  # of the portraits, use only so many people
     photos: PositiveInt | None = None  # and so many photos of each
@@ -35,10 +36,16 @@ class ScanSettings(Settings):
     skip_absent_datasets: bool = False  # run the protocols that the other datasets allow
     skip_missing_files: bool = False  # go on with an incomplete copy; the report says so
 
-# %% ../../nbs/api/data/scan.ipynb #7e5dbd26
+# %% ../../nbs/api/data/scan.ipynb #959f28af
 def _readers(settings: ScanSettings, root: Path) -> dict[str, Callable[[], Dataset]]:
     readers: dict[str, Callable[[], Dataset]] = {
-        name: partial(read_dataset, root / path.expanduser(), name, settings.celeba_subset)
+        name: partial(
+            read_dataset,
+            root / path.expanduser(),
+            name,
+            settings.celeba_subset,
+            settings.live_label,
+        )
         for name, path in settings.datasets.items()
     }
     if (chosen := settings.portraits) is not None:
@@ -71,7 +78,7 @@ def _read_all(settings: ScanSettings, profile: Profile) -> tuple[dict[str, Datas
         say(f"going on without {', '.join(absent)}")
     return datasets, list(absent)
 
-# %% ../../nbs/api/data/scan.ipynb #757570bc
+# %% ../../nbs/api/data/scan.ipynb #4602659e
 def _join(datasets: dict[str, Dataset]) -> pd.DataFrame:
     owners: dict[str, str] = {}
     for name, dataset in datasets.items():
@@ -82,7 +89,9 @@ def _join(datasets: dict[str, Dataset]) -> pd.DataFrame:
                 raise UserError(
                     f"{owners[domain]} and {name} both have a domain '{domain}'; keep one"
                 )
-    return pd.concat([dataset.samples for dataset in datasets.values()], ignore_index=True)
+    return pd.concat([dataset.samples for dataset in datasets.values()], ignore_index=True).fillna(
+        ""
+    )
 
 
 def scan(profile: Profile) -> pd.DataFrame:
@@ -97,7 +106,7 @@ def scan(profile: Profile) -> pd.DataFrame:
             f"`tffas check FOLDER --json` lists them all. To go on without them, set "
             f"{profile.name}.scan.skip_missing_files: true in params.yaml."
         )
-        raise UserError("\n".join(["files are missing:", *gaps, cure]))
+        raise UserError("\n".join(["files are missing or out of place:", *gaps, cure]))
     samples = _join(datasets)
     for name, dataset in datasets.items():
         say(f"{name}: {dataset.found:,} of {dataset.expected:,} samples ({dataset.reader})")

@@ -35,10 +35,12 @@ def casia_videos(root: Path, listing: Listing) -> Iterator[Entry]:
                 name = f"{split}_release/{person}/{stem}.avi"
                 yield Entry(name, label, f"{split}-{person}", split)
 
-# %% ../../nbs/api/datasets/official.ipynb #6bef98af
+# %% ../../nbs/api/datasets/official.ipynb #eb6ac628
 def replay_videos(root: Path, listing: Listing) -> Iterator[Entry]:
     """The catalogue of Replay-Attack, for the clients that have a file here."""
-    pattern = re.compile(r"(?:^|/)(train|devel|test)/(?:real|attack|fake)/.*client(\d{3})_session")
+    pattern = re.compile(
+        r"(?:^|[/_-])(train|devel|test)/(?:real|attack|fake)/.*client(\d{3})_session"
+    )
     attacks = [("print", "highdef_photo")]
     attacks += [(by, f"{by}_{kind}") for by in ("mobile", "highdef") for kind in ("photo", "video")]
     clients = {match.groups() for file in listing.media if (match := pattern.search(file.lower()))}
@@ -72,7 +74,7 @@ def msu_videos(root: Path, listing: Listing) -> Iterator[Entry]:
         for attack, label in attacks.items():
             yield Entry(f"scene01/attack/attack_{who}_{attack}_scene01.{suffix}", label, *about)
 
-# %% ../../nbs/api/datasets/official.ipynb #76cc97d1
+# %% ../../nbs/api/datasets/official.ipynb #aac38e35
 @dataclass(frozen=True)
 class VideoSet:
     """What is fixed about one of the four datasets."""
@@ -94,7 +96,7 @@ class VideoSet:
     def read(self, root: Path, listing: Listing, name: str) -> Dataset:
         """A copy of this dataset. Replay-Attack's `enroll` videos belong to no split."""
         entries = list(self.catalogue(root, listing))
-        files = [file for file in listing.media if "/enroll/" not in f"/{file}"]
+        files = [file for file in listing.media if not re.search(r"(^|[/_-])enroll/", file)]
         unplaced = locate(entries, files, self.key)
         for entry in few_shot_videos(entries):
             entry.few_shot = True
@@ -106,7 +108,7 @@ def few_shot_videos(entries: list[Entry]) -> list[Entry]:
     pool = [entry for entry in entries if entry.file and entry.split != "dev"]
     return fixed_choice(pool, min(10, sum(entry.label == "live" for entry in pool) // 7))
 
-# %% ../../nbs/api/datasets/official.ipynb #3d9e8be5
+# %% ../../nbs/api/datasets/official.ipynb #e631bd34
 OULU = VideoSet(
     "oulu-npu",
     "O",
@@ -125,7 +127,7 @@ REPLAY = VideoSet(
     "replay-attack",
     "I",
     replay_videos,
-    lambda path: tail(path, 3 if tail(path, 2).startswith("real/") else 4),
+    lambda path: tail(path, 2),  # `fixed` and `hand` hold the same names
     {"train": (60, 60, 240), "dev": (60, 60, 240), "test": (80, 80, 320)},
 )
 MSU = VideoSet(
