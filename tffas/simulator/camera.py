@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CAMERAS', 'Camera', 'random_camera', 'photograph']
 
-# %% ../../nbs/api/simulator/camera.ipynb #b010c9e6
+# %% ../../nbs/api/simulator/camera.ipynb #eb859244
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +14,10 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from .paint import Picture, blur, cast, cloud, grain, lighten, shade, tone
+from .paint import Picture, blur, cast, cloud, grain, lighten, shade, stroke, tone
 from .scene import Scene
 
-# %% ../../nbs/api/simulator/camera.ipynb #5f6299cc
+# %% ../../nbs/api/simulator/camera.ipynb #ae07c3c1
 @dataclass(frozen=True)
 class Camera:
     """How a camera changes what it sees."""
@@ -33,6 +33,13 @@ class Camera:
     noise: float  # in grey levels
     sharpening: float
     quality: int  # of the JPEG
+    exposure: float = 1  # a factor on what the meter chose
+    fog: float = 0  # the black level, in grey levels
+    defocus: float = 0  # in face widths
+    shake: float = 0  # likewise
+    speckle: float = 0  # colour noise, as a share of `noise`
+    smoothing: float = 0  # the differences that its denoiser irons out
+    tint: tuple[float, float] | None = None  # the warmth and green of a monochrome camera
 
 
 CAMERAS = {
@@ -42,34 +49,52 @@ CAMERAS = {
     "laptop": Camera(-0.09, -0.02, 0.85, -0.2, 0.95, 0.6, 0.5, 0.2, 6, 0.4, 70),
 }
 
-
-def random_camera(rng: Generator) -> Camera:
-    """A camera from a range that spans the named ones."""
+# %% ../../nbs/api/simulator/camera.ipynb #29efa739
+def random_camera(rng: Generator, face: float) -> Camera:
+    """Any camera, for a scene whose face is `face` pixels wide."""
+    poor, flaw = rng.random() < 0.5, rng.random()
+    spread, coarse = 1 + poor, rng.random() < 0.25
+    pixels = np.exp(rng.uniform(np.log(28), np.log(90))) if coarse else rng.uniform(90, 260)
+    exposure = rng.uniform(0.3, 0.75) if rng.random() < 0.35 else rng.uniform(0.8, 1.35)
+    tint = rng.normal(0, [0.2, 0.12]) * (rng.random() < 0.4)
     return Camera(
-        warmth=rng.normal(0, 0.05),
-        green=rng.normal(0, 0.025),
+        warmth=rng.normal(0, 0.08 * poor),
+        green=rng.normal(0, 0.02 + 0.027 * poor),
         gamma=rng.uniform(0.8, 1.2),
         contrast=rng.uniform(-0.3, 0.4),
-        saturation=rng.uniform(0.65, 1.2),
-        resolution=min(1, rng.uniform(0.5, 1.3)),
+        saturation=rng.uniform(0.65, 1.2) * np.exp(rng.normal(0, 0.12 * spread)),
+        resolution=min(1, pixels / face),
         softness=rng.uniform(0.2, 0.9),
         vignette=rng.uniform(0, 0.5),
-        noise=rng.uniform(0, 6),
+        noise=rng.uniform(0, 5.5),
         sharpening=rng.uniform(0, 1),
-        quality=int(rng.integers(55, 96)),
+        quality=int(rng.integers(35 if poor else 70, 96)),
+        exposure=exposure if poor else 1,
+        fog=rng.exponential(7 * spread),
+        defocus=rng.uniform(0.005, 0.024) * (flaw < 0.06 * spread),
+        shake=rng.uniform(0.02, 0.09) * (flaw > 1 - 0.06 * spread),
+        speckle=0.4 * poor,
+        smoothing=rng.uniform(10, 40) * (rng.random() < 0.3),
+        tint=(tint[0], tint[1]) if rng.random() < 0.08 else None,
     )
 
-# %% ../../nbs/api/simulator/camera.ipynb #0519b457
+# %% ../../nbs/api/simulator/camera.ipynb #a4224f0a
 _SKIN_WARMTH = 0.17
 
 
-def _through_lens(picture: Picture, camera: Camera, rng: Generator) -> Picture:
+def _through_lens(scene: Scene, camera: Camera, rng: Generator) -> Picture:
     squared = np.linspace(-1, 1, 32) ** 2
     falloff = 1 - camera.vignette * np.add.outer(squared, squared) / 2
-    picture = shade(picture, falloff * np.exp(0.08 * cloud(rng, 3)))
+    picture = shade(scene.picture, falloff * np.exp(0.08 * cloud(rng, 3)))
     if rng.random() < 0.3:  # flare from a lamp or window
         picture = lighten(picture, rng.uniform(5, 30) * np.exp(0.6 * cloud(rng, 2)))
-    return blur(picture, np.hypot(camera.softness, rng.exponential(0.6)))
+    if camera.shake:
+        path, angle = np.zeros((21, 21), np.uint8), rng.uniform(0, np.pi)
+        end = min(10, camera.shake * scene.face / 2) * np.array([np.cos(angle), np.sin(angle)])
+        stroke(path, [10 - end, 10 + end], 1, 255)
+        picture = cv2.filter2D(picture, -1, path / path.sum())
+    softness = [camera.softness, rng.exponential(0.6), camera.defocus * scene.face]
+    return blur(picture, float(np.linalg.norm(softness)))
 
 
 def _meter(scene: Scene, rng: Generator) -> NDArray[Any]:
@@ -80,16 +105,35 @@ def _meter(scene: Scene, rng: Generator) -> NDArray[Any]:
     return np.asarray(exposure * cast(-rng.uniform(0.2, 0.7) * excess.clip(-0.3, 0.3)))
 
 
-def photograph(scene: Scene, camera: Camera, rng: Generator) -> Picture:
-    """One frame of the scene, at the scene's size."""
-    balance = cast(camera.warmth + rng.normal(0, 0.05), camera.green + rng.normal(0, 0.015))
-    frame = _through_lens(scene.picture, camera, rng)
-    frame = cv2.resize(frame, None, fx=camera.resolution, fy=camera.resolution)
-    frame = grain(frame, rng, camera.noise * rng.uniform(0.5, 1.2), size=1.3)
-    gain = _meter(scene, rng) * balance
-    frame = tone(frame, gain, camera.gamma, camera.contrast, saturation=camera.saturation)
+def _develop(frame: Picture, camera: Camera, rng: Generator) -> Picture:
+    """The sensor's noise, and what the camera's processor makes of it."""
+    noise = camera.noise * rng.uniform(0.4, 1.2)
+    frame = grain(frame, rng, noise, size=rng.uniform(1, 2))
+    spots = rng.standard_normal((len(frame) // 5 + 1, frame.shape[1] // 5 + 1, 3), np.float32)
+    frame = lighten(frame, spots * noise * camera.speckle)
+    if camera.smoothing:
+        frame = cv2.bilateralFilter(frame, 5, camera.smoothing, 3)
     frame = cv2.addWeighted(frame, 1 + camera.sharpening, blur(frame, 1.2), -camera.sharpening, 0)
-    frame = cv2.resize(frame, scene.picture.shape[1::-1], interpolation=cv2.INTER_CUBIC)
+    frame = tone(frame, cast(*camera.tint), saturation=0) if camera.tint else frame
     options = [cv2.IMWRITE_JPEG_QUALITY, camera.quality]
     _, jpeg = cv2.imencode(".jpg", cv2.cvtColor(frame, cv2.COLOR_RGB2BGR), options)
     return np.asarray(cv2.imdecode(jpeg, cv2.IMREAD_COLOR_RGB))
+
+
+def photograph(
+    scene: Scene,
+    camera: Camera,
+    rng: Generator,
+    metered: bool = True,  # false for a screen that outshines the room which set the exposure
+) -> Picture:
+    """One frame of the scene, at the scene's size."""
+    size = np.array(scene.picture.shape[1::-1])
+    sensor = np.maximum(size * camera.resolution, 8).astype(int).tolist()
+    binning = cv2.INTER_AREA if rng.random() < 0.6 else cv2.INTER_LINEAR
+    frame = cv2.resize(_through_lens(scene, camera, rng), sensor, interpolation=binning)
+    balance = cast(camera.warmth + rng.normal(0, 0.05), camera.green + rng.normal(0, 0.015))
+    gain = _meter(scene, rng) * balance * camera.exposure
+    gain = gain if metered else gain / gain.mean() * rng.uniform(0.95, 1.15)
+    black = camera.fog * cast(rng.normal(0, 0.15), rng.normal(0, 0.1))
+    frame = tone(frame, gain, camera.gamma, camera.contrast, black, saturation=camera.saturation)
+    return cv2.resize(_develop(frame, camera, rng), size.tolist())

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from . import paint
 from .paint import Picture, blur, cast, cloud, cover, grain, shade
 
-# %% ../../nbs/api/simulator/scene.ipynb #c7556961
+# %% ../../nbs/api/simulator/scene.ipynb #f69c8e64
 def dye(rng: Generator, darkest: float, lightest: float, vividness: float) -> NDArray[Any]:
     """A random RGB colour, more often warm or cool than green."""
     tint = cast(rng.normal(0.2, 1) * vividness, rng.normal(0, 0.4) * vividness)
@@ -39,7 +39,7 @@ def _shelves(room: Picture, box: NDArray[Any], rng: Generator) -> None:
     wood, gap = dye(rng, 50, 190, 0.25), rng.uniform(40, 75)
     paint.slab(room, box, wood * 0.55)
     for y in np.arange(top + gap, bottom, gap):
-        for x in rng.uniform(left, right - 15, 6):
+        for x in rng.uniform(left, max(left, right - 15), 6):
             book = [x, y - gap * rng.uniform(0.3, 0.8), x + rng.uniform(5, 15), y]
             paint.slab(room, book, dye(rng, 40, 220, 0.4))
         paint.stroke(room, [[left, y], [right, y]], 5, wood)
