@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AnyRecipe', 'PIXEL_STATISTICS', 'Sources', 'Batch', 'Preview', 'Method', 'ScalePixels']
 
-# %% ../../nbs/api/methods/base.ipynb #7be8572f
+# %% ../../nbs/api/methods/base.ipynb #d4e98866
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,9 @@ from typing import Any, ClassVar, Generic, TypeVar
 import pandas as pd
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import interpolate
 
+from ..data.crops import CROP_SIZE
 from .recipe import Recipe
 
 # %% ../../nbs/api/methods/base.ipynb #5f6299cc
@@ -54,7 +56,7 @@ class Preview:
             parts = [function(self.inputs(self.faces[at : at + batch])) for at in starts]
         return torch.cat(parts).float().cpu()
 
-# %% ../../nbs/api/methods/base.ipynb #25c99093
+# %% ../../nbs/api/methods/base.ipynb #b64fed8c
 AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
 
 
@@ -89,6 +91,9 @@ class Method(nn.Module, ABC, Generic[AnyRecipe]):
     def load_pretrained(self) -> None:
         """Fetch the weights that training starts from."""
 
+    def adapt(self) -> None:
+        """Add low-rank adapters to the pretrained weights, if the recipe has any."""
+
     def start(self, sources: Sources) -> None:
         """Build the `aids`, before the first step."""
 
@@ -106,7 +111,7 @@ class Method(nn.Module, ABC, Generic[AnyRecipe]):
         """
         return {}
 
-# %% ../../nbs/api/methods/base.ipynb #a5380273
+# %% ../../nbs/api/methods/base.ipynb #14738e74
 PIXEL_STATISTICS = {  # means, then deviations
     "imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
     "clip": ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)),
@@ -114,16 +119,20 @@ PIXEL_STATISTICS = {  # means, then deviations
 
 
 class ScalePixels(nn.Module):
-    """From 0..255 to the scale that a pretrained network expects."""
+    """From 0..255 to the scale and size that a pretrained network expects."""
 
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, statistics: str) -> None:
+    def __init__(self, statistics: str, size: int = CROP_SIZE) -> None:
         super().__init__()
+        self.size = size
         mean, deviation = 255 * torch.tensor(PIXEL_STATISTICS[statistics])[..., None, None]
         self.register_buffer("mean", mean.clone())
         self.register_buffer("deviation", deviation.clone())
 
     def forward(self, images: Tensor) -> Tensor:
-        return (images.float() - self.mean) / self.deviation
+        images = images.float()
+        if self.size != CROP_SIZE:
+            images = interpolate(images, self.size, mode="bilinear", antialias=True)
+        return (images - self.mean) / self.deviation

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['COMPACT', 'ClipRecipe', 'allowed_classes', 'embedding', 'Clip']
 
-# %% ../../nbs/api/methods/clip.ipynb #6cf0bcd1
+# %% ../../nbs/api/methods/clip.ipynb #67c25f7b
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from ..core.names import LABELS
+from .adapters import add_adapters
 from .base import Batch, Method, Preview, Sources
 from .encoder import EncoderRecipe, build_encoder, load_clip_weights
 from .equations import class_logits, classification_loss
@@ -61,7 +62,7 @@ COMPACT: dict[str, Any] = {
     "threshold_rule": "midway",
 }
 
-# %% ../../nbs/api/methods/clip.ipynb #7a2e7dfd
+# %% ../../nbs/api/methods/clip.ipynb #25e92568
 ClipRecipe = TypeVar("ClipRecipe", bound=EncoderRecipe)
 
 
@@ -102,6 +103,14 @@ class Clip(Method[ClipRecipe]):
         self.settle()
         if isinstance(self.top[-1], NewProjection):
             self.top[-1].start_undecided(normalize(self.anchors, dim=1))
+
+    def adapt(self) -> None:
+        if self.recipe.adapter_rank:  # the projection is still trained whole
+            add_adapters(self.top[:-1], self.recipe.adapter_rank)
+
+    def learning_rates(self) -> Mapping[str, float]:
+        rate = self.recipe.head_learning_rate or self.recipe.learning_rate
+        return dict.fromkeys(["top.projection", "top.new_projection"], rate)
 
     def add_aids(self, sources: Sources) -> None:
         """Build what a subclass's losses and anchors need."""

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['EncoderRecipe', 'build_encoder', 'load_clip_weights', 'pretrained_features']
 
-# %% ../../nbs/api/methods/encoder.ipynb #7cd68042
+# %% ../../nbs/api/methods/encoder.ipynb #49877f88
+import math
 import re
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -16,10 +17,10 @@ from typing import Literal, Self
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from safetensors import safe_open
-from torch import nn
-from torch.nn.functional import normalize
+from torch import Tensor, nn
+from torch.nn.functional import interpolate, normalize
 
 from ..core.device import autocast, best_device, uses_bf16
 from ..core.errors import UserError
@@ -28,17 +29,28 @@ from ..core.store import ArrayStore
 from ..data.crops import CropStore
 from .base import ScalePixels
 from .recipe import Recipe
-from .vit import Block, ClipProjection, Embed, NewProjection, ReadCopies
+from tffas.methods.vit import (
+    Block,
+    ClipProjection,
+    Embed,
+    NarrowProjection,
+    NewProjection,
+    ReadCopies,
+)
 from ..text.backbone import WEIGHTS, ClipShape, backbone_folder, clip_shape
 
-# %% ../../nbs/api/methods/encoder.ipynb #27529e78
+# %% ../../nbs/api/methods/encoder.ipynb #ea0cb388
 class EncoderRecipe(Recipe):
     """The values of every method that builds on CLIP."""
 
     backbone: str = "ViT-B-16-quickgelu"
     blocks: PositiveInt | None = None  # kept; None keeps all
     trained_blocks: NonNegativeInt | None = None  # None trains all, with the patch embedding
+    adapter_rank: NonNegativeInt = 0  # above 0, the trained blocks learn only low-rank adapters
+    image_size: int = Field(default=224, ge=32, le=448)
     projection: Literal["clip", "new"] = "clip"
+    projection_rank: int | None = Field(default=None, ge=8)  # of a new one; None is full
+    head_learning_rate: PositiveFloat | None = None  # of the projection, if not the rest's
     read_blocks: PositiveInt = 6  # a new projection reads the class tokens of the last so many
     pixels: Literal["imagenet", "clip"] = "imagenet"  # FLIP feeds CLIP with ImageNet's statistics
     checkpointing: bool = False  # less memory, for a third more time
@@ -48,6 +60,8 @@ class EncoderRecipe(Recipe):
         shape = clip_shape(self.backbone)
         if not (self.trained_blocks or 0) <= (self.blocks or shape.layers) <= shape.layers:
             raise UserError(f"need trained_blocks ≤ blocks ≤ {shape.layers} for {self.backbone}")
+        if self.image_size % shape.patch_size:
+            raise UserError(f"image_size must be a multiple of {shape.patch_size}")
         return self.changed(shape=shape)
 
     @property
@@ -55,23 +69,25 @@ class EncoderRecipe(Recipe):
         """The backbone's shape."""
         return self.shape or clip_shape(self.backbone)
 
-# %% ../../nbs/api/methods/encoder.ipynb #1ecb9182
+# %% ../../nbs/api/methods/encoder.ipynb #273ef30a
 def build_encoder(recipe: EncoderRecipe) -> tuple[nn.Sequential, nn.Sequential]:
     """The stem and the top. CLIP's layers are left empty, for weights to be loaded into."""
     shape, own_projection = recipe.tower, recipe.projection == "clip"
-    count = recipe.blocks or shape.layers
+    count, size = recipe.blocks or shape.layers, recipe.image_size
     read = 0 if own_projection else min(recipe.read_blocks, count)
     with torch.device("meta"):  # skips a second of random numbers
-        tower: dict[str, nn.Module] = {"embed": Embed(shape)}
+        tower: dict[str, nn.Module] = {"embed": Embed(shape, size)}
         for number in range(count):
             is_last, is_read = number == count - 1, number >= count - read
-            tower[f"block{number}"] = Block(shape, is_last, recipe.checkpointing, is_read)
-    layers: list[tuple[str, nn.Module]] = [("pixels", ScalePixels(recipe.pixels))]
+            tower[f"block{number}"] = Block(shape, is_last, recipe.checkpointing, is_read, size)
+    layers: list[tuple[str, nn.Module]] = [("pixels", ScalePixels(recipe.pixels, size))]
     layers += [(name, layer.to_empty(device="cpu")) for name, layer in tower.items()]
     if own_projection:
         layers += [("projection", ClipProjection(shape))]
     else:
-        layers += [("read", ReadCopies(read)), ("new_projection", NewProjection(shape, read))]
+        rank = recipe.projection_rank
+        new = NarrowProjection(shape, read, rank) if rank else NewProjection(shape, read)
+        layers += [("read", ReadCopies(read)), ("new_projection", new)]
 
     if recipe.trained_blocks is None:
         frozen = 1
@@ -79,6 +95,12 @@ def build_encoder(recipe: EncoderRecipe) -> tuple[nn.Sequential, nn.Sequential]:
         frozen = 2 + count - recipe.trained_blocks if recipe.trained_blocks else -1
     stem, top = (nn.Sequential(OrderedDict(part)) for part in (layers[:frozen], layers[frozen:]))
     return stem.requires_grad_(False), top
+
+# %% ../../nbs/api/methods/encoder.ipynb #3f0ad1c9
+def _fitted_positions(positions: Tensor, tokens: int) -> Tensor:
+    old, new = math.isqrt(len(positions) - 1), math.isqrt(tokens - 1)
+    grid = interpolate(positions[1:].float().T.reshape(1, -1, old, old), new, mode="bicubic")
+    return torch.cat([positions[:1], grid.flatten(2)[0].T])
 
 
 @torch.no_grad()
@@ -89,7 +111,10 @@ def load_clip_weights(backbone: str, *chains: nn.Module) -> float:
             if not name.startswith("new_projection"):
                 theirs = re.sub(r"^(embed|projection)\.", "", name).replace(".c_", ".mlp.c_")
                 theirs = theirs.replace("block", "transformer.resblocks.")
-                parameter.copy_(weights.get_tensor(f"visual.{theirs}").reshape(parameter.shape))
+                tensor = weights.get_tensor(f"visual.{theirs}")
+                if theirs == "positional_embedding" and len(tensor) != len(parameter):
+                    tensor = _fitted_positions(tensor, len(parameter))
+                parameter.copy_(tensor.reshape(parameter.shape))
         return float(weights.get_tensor("logit_scale").exp())
 
 # %% ../../nbs/api/methods/encoder.ipynb #e3304913

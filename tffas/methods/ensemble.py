@@ -71,21 +71,18 @@ SMALL = PAPER.changed(
     threshold_rule="midway",
 )
 
-# %% ../../nbs/api/methods/ensemble.ipynb #5b7ea0cf
+# %% ../../nbs/api/methods/ensemble.ipynb #3f471a54
 class Shrink(ScalePixels):
     """Scaled pixels at the recipe's size, laid out as convolutions like them."""
 
     def __init__(self, size: int) -> None:
         super().__init__("imagenet")
-        self.size = size
-
-    def extra_repr(self) -> str:
-        return f"size={self.size}"
+        self.side = size
 
     def forward(self, images: Tensor) -> Tensor:
         images = super().forward(images)
-        if self.size != images.shape[-1]:
-            images = interpolate(images, self.size, mode="bilinear")
+        if self.side != images.shape[-1]:
+            images = interpolate(images, self.side, mode="bilinear")
         return images.contiguous(memory_format=torch.channels_last)
 
 # %% ../../nbs/api/methods/ensemble.ipynb #2179522e

@@ -64,7 +64,7 @@ def consistency_loss(
     first, second = cosine_similarity(views.float().unflatten(0, (2, -1)), texts, dim=2)
     return mse_loss(first, second)
 
-# %% ../../nbs/api/methods/flip.ipynb #5bdd35b1
+# %% ../../nbs/api/methods/flip.ipynb #f7f97838
 class FlipRecipe(SimClrRecipe):
     """The values of FLIP-MCL; the defaults are the paper's."""
 
@@ -85,7 +85,7 @@ class Flip(Clip[FlipRecipe]):
         self.aids["prompts"] = TunedPrompts(self.recipe.backbone)
 
     def learning_rates(self) -> Mapping[str, float]:
-        return {"aids.prompts": self.recipe.text_learning_rate}
+        return {**super().learning_rates(), "aids.prompts": self.recipe.text_learning_rate}
 
     def current_anchors(self) -> Tensor:
         return torch.mean(self.aids["prompts"](), dim=1)

@@ -68,7 +68,7 @@ def tffas_aids(
     if recipe.decoupler != "none":
         yield "cedm", Decoupling(recipe.decoupler, caption_features(recipe, sources), scale)
 
-# %% ../../nbs/api/methods/tffas.ipynb #e3e1c32d
+# %% ../../nbs/api/methods/tffas.ipynb #281740ea
 class TfFas(Clip[TfFasRecipe]):
     """TF-FAS and its ablations."""
 
@@ -86,7 +86,7 @@ class TfFas(Clip[TfFasRecipe]):
 
     def learning_rates(self) -> Mapping[str, float]:
         prompts, estimator = self.recipe.prompt_learning_rate, self.recipe.estimator_learning_rate
-        return {"aids.anchors": prompts, "aids.cedm": estimator}
+        return {**super().learning_rates(), "aids.anchors": prompts, "aids.cedm": estimator}
 
     def current_anchors(self) -> Tensor:
         return self.aids["anchors"]() if "anchors" in self.aids else self.anchors

@@ -6,17 +6,17 @@
 __all__ = ['HUB_REPOSITORIES', 'CONFIG', 'WEIGHTS', 'backbone_folder', 'ClipShape', 'clip_shape', 'clip_tokenizer',
            'write_tiny_clip']
 
-# %% ../../nbs/api/text/backbone.ipynb #a765dd6b
+# %% ../../nbs/api/text/backbone.ipynb #07d2ad93
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import UserError
+from ..core.errors import UserError, say
 from ..core.files import read_json, write_json
 from ..core.fingerprint import file_fingerprint, fingerprint
 from ..core.settings import Settings
 
-# %% ../../nbs/api/text/backbone.ipynb #64c6a0ee
+# %% ../../nbs/api/text/backbone.ipynb #2202a019
 HUB_REPOSITORIES = {
     "ViT-B-16-quickgelu": "timm/vit_base_patch16_clip_224.openai",
     "ViT-B-32-quickgelu": "timm/vit_base_patch32_clip_224.openai",
@@ -35,8 +35,11 @@ def backbone_folder(backbone: str) -> Path:
             f"nor a folder with {CONFIG} and {WEIGHTS}"
         )
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.constants import HF_HUB_CACHE
 
     repository = HUB_REPOSITORIES[backbone]
+    if not try_to_load_from_cache(repository, WEIGHTS):
+        say(f"Downloading OpenAI's CLIP, once (huggingface.co/{repository}, 600 MB)")
     try:
         paths = [
             try_to_load_from_cache(repository, name) or hf_hub_download(repository, name)
@@ -44,8 +47,9 @@ def backbone_folder(backbone: str) -> Path:
         ]
     except OSError:
         raise UserError(
-            f"could not download CLIP. Copy {CONFIG} and {WEIGHTS} from "
-            f"huggingface.co/{repository} into a folder, and give that folder as `backbone`"
+            f"could not download CLIP. Copy the cache of a machine that has it to {HF_HUB_CACHE}; "
+            f"or copy {CONFIG} and {WEIGHTS} from huggingface.co/{repository} into a folder, "
+            "and give that folder as `backbone`"
         ) from None
     return Path(paths[0]).parent
 

@@ -6,7 +6,7 @@
 __all__ = ['SECONDS_BETWEEN_SAVES', 'rate_factor', 'build_optimizer', 'match_layouts', 'record_losses', 'started',
            'scoring_batch', 'score_faces', 'Trainer', 'fit']
 
-# %% ../../nbs/api/training/loop.ipynb #03bd10c1
+# %% ../../nbs/api/training/loop.ipynb #d0cd323e
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -24,9 +24,9 @@ from ..core.errors import UserError, say
 from ..methods.base import Batch, Method, Sources
 from ..methods.recipe import Recipe
 from .batches import Batches
+from .checkpoint import History, load_checkpoint, save_checkpoint
 from .gpu import free_bytes, make_room, should_compile
 from .inputs import Inputs
-from .saving import History, load_checkpoint, save_checkpoint
 
 # %% ../../nbs/api/training/loop.ipynb #6ea88957
 def rate_factor(recipe: Recipe, step: int) -> float:
@@ -74,12 +74,13 @@ def record_losses(history: History, steps: Sequence[Mapping[str, Tensor]]) -> No
     for name, values in zip(names, table.T.tolist(), strict=True):
         history.losses.setdefault(name, []).extend(values)
 
-# %% ../../nbs/api/training/loop.ipynb #1d7138c2
+# %% ../../nbs/api/training/loop.ipynb #70db1859
 def started(kind: type[Method[Any]], recipe: Recipe, sources: Sources, seed: int) -> Method[Any]:
     """A method before its first step."""
     torch.manual_seed(seed)
     method = kind(recipe, sorted(set(sources.faces.label)), sorted(set(sources.faces.domain)))
     method.load_pretrained()
+    method.adapt()
     method.start(sources)
     torch.nn.utils.convert_conv2d_weight_memory_format(method, torch.channels_last)
     return method.eval()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PREVIEW_FACES', 'Run', 'changes_since', 'is_finished', 'train_run']
 
-# %% ../../nbs/api/training/run.ipynb #041a040f
+# %% ../../nbs/api/training/run.ipynb #a3cb2501
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -23,9 +23,10 @@ from ..data.crops import content_id
 from ..methods.base import Method, Preview, Sources
 from ..methods.recipe import Recipe
 from .card import CARD
+from .checkpoint import History
 from .inputs import Inputs
 from .loop import Trainer, fit
-from .saving import History, class_path, make_card, save_model
+from .saving import class_path, make_card, save_model
 from .splits import Split
 
 # %% ../../nbs/api/training/run.ipynb #39b340d6

@@ -74,7 +74,7 @@ def roles(table: pd.DataFrame, protocol: Protocol) -> pd.Series:
     cases = [tested, is_source & is_dev, is_source & table.get("trains", True), is_source]
     return pd.Series(np.select(cases, ["test", "dev", "train", "spare"], ""), table.index)
 
-# %% ../../nbs/api/training/splits.ipynb #35f101e0
+# %% ../../nbs/api/training/splits.ipynb #27ad92a7
 def _ordered(faces: pd.DataFrame) -> pd.DataFrame:
     return faces.sort_values(["face", "domain"]).drop_duplicates("face").reset_index(drop=True)
 
@@ -97,12 +97,17 @@ def frames_for(faces: pd.DataFrame, recipe: Recipe) -> pd.DataFrame:
     """The rows that a recipe reads, or an error that names the setting to change."""
     if missing := {recipe.crop, *recipe.extra_crops} - set(faces.columns):
         raise UserError(f"a recipe needs the crop '{min(missing)}': add it to prepare.crops")
+    if {recipe.crop, *recipe.extra_crops} != {"aligned"} and (faces.kind == "cropped").any():
+        raise UserError(
+            "FLIP's frames are aligned crops, from which no wide or tight one can be made: "
+            "set crop: aligned and extra_crops: [] in the recipe"
+        )
     picks = set(faces.pick.unique()) - {"any"}
     if picks and recipe.frames not in picks:
         raise UserError(f"a recipe needs the frames '{recipe.frames}': add them to prepare.frames")
     return faces[faces.pick.isin([recipe.frames, "any"])]
 
-# %% ../../nbs/api/training/splits.ipynb #7c9d065c
+# %% ../../nbs/api/training/splits.ipynb #8f45fc56
 @dataclass(frozen=True)
 class Split:
     """The faces of one run."""
@@ -116,7 +121,7 @@ def split_faces(
     faces: pd.DataFrame, protocol: Protocol, recipe: Recipe, holdout: float, seed: int
 ) -> Split:
     """Split the faces table for one run."""
-    faces = frames_for(faces, recipe)
+    faces = frames_for(faces[faces.domain.isin([*protocol.sources, protocol.target])], recipe)
     role = roles(faces, protocol)
     sources = faces[~role.isin(["test", ""])]
     target = faces[(role == "test") & (recipe.whole_target | ~faces.few_shot)]

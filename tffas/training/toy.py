@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['toy_faces']
 
-# %% ../../nbs/api/training/toy.ipynb #a5fb8f0d
+# %% ../../nbs/api/training/toy.ipynb #61cb0512
 from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
@@ -14,8 +14,9 @@ import numpy as np
 import pandas as pd
 
 from ..data.crops import CROP_SIZE, CropStore, resized
+from ..data.quality import Quality
 
-# %% ../../nbs/api/training/toy.ipynb #5742cd2d
+# %% ../../nbs/api/training/toy.ipynb #826e92a1
 def toy_faces(store: Path, domains: Sequence[str] = "abc", people: int = 4) -> pd.DataFrame:
     """Four rows for each person: two live, a print and a replay. The crops go into `store`."""
     rows = []
@@ -31,12 +32,19 @@ def toy_faces(store: Path, domains: Sequence[str] = "abc", people: int = 4) -> p
         room = f"The room is {random.choice(['dim', 'bright'])}."
         person_text = f"The person looks {random.choice(['young', 'old'])}."
         rows.append(
-            {"sample": name, "path": name, "face": crop, "domain": domain, "label": label}
+            {
+                "sample": name,
+                "path": name,
+                "face": crop,
+                "file": crop,
+                "domain": domain,
+                "label": label,
+            }
             | {"subject": f"{domain}/{person}", "aligned": crop, "wide": crop, "tight": crop}
             | {"content_environment": room, "content_face": person_text}
             | {"content_all": f"{room} {person_text}"}
         )
     unknown = dict.fromkeys(["split", "simulation", "depth"], "")
     return pd.DataFrame(rows).assign(
-        **unknown, kind="image", pick="any", trains=True, few_shot=False
+        **unknown, **dict(Quality(colour=0)), kind="image", pick="any", trains=True, few_shot=False
     )
