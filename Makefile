@@ -2,7 +2,7 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 READY := .venv/.installed
 
-.PHONY: repro plan prune bench test lab docs readme links params
+.PHONY: repro plan prune bench pretrained test lab docs readme links params
 
 repro: links params  ## the whole pipeline, for the profile that params.yaml names
 	.venv/bin/dvc repro
@@ -15,6 +15,9 @@ prune: $(READY)  ## delete the runs that the last `make repro` did not use
 
 bench: $(READY)  ## our speed beside the baseline's; ARGS=--help lists the parts
 	.venv/bin/python -m tffas.bench.main $(ARGS)
+
+pretrained: $(READY)  ## build the pretrained model anew, from PORTRAITS=folder
+	.venv/bin/python -m tffas.serving.pretrain "$(PORTRAITS)" --out pretrained
 
 test: $(READY)
 	.venv/bin/ruff check .

@@ -13,6 +13,34 @@ os.environ["MKL_NUM_THREADS"] = "1"
 os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """What the tests train on stays out of the user's cache. The downloads are shared."""
+    from tffas.data.face_models import MESH, model_file
+    from tffas.data.portraits import orl_folder
+
+    cache = tmp_path_factory.mktemp("cache")
+    for folder in (model_file(MESH).parent, orl_folder()):
+        (cache / folder.name).symlink_to(folder)
+    os.environ["TFFAS_CACHE"] = str(cache)
+
+
+@pytest.fixture(scope="session")
+def tiny_pretrained(tmp_path_factory, tiny_backbone):
+    """A model built as the pretrained one is, from four portraits and the tiny CLIP."""
+    from footage import photo
+    from models import save
+
+    from tffas.serving.pretrain import pretrain
+
+    root = tmp_path_factory.mktemp("tiny-pretrained")
+    for person in range(1, 5):
+        save(photo(person), root / f"portraits/{person}.png")
+    small = {"backbone": tiny_backbone, "trained_blocks": 2, "steps": 10, "batch": 4}
+    pretrain([root / "portraits"], root / "model", root / "store", 0, small, variants=9)
+    return root / "model"
+
+
 @pytest.fixture(scope="session")
 def tiny_backbone(tmp_path_factory):
     """An untrained CLIP of three narrow blocks, as a recipe's `backbone`."""

@@ -5,7 +5,8 @@ import cv2
 import numpy as np
 
 from tffas.data.media import read_image
-from tffas.data.portraits import orl_folder
+from tffas.data.portraits import orl_folder, orl_portrait
+from tffas.data.simulate import simulate
 
 
 def portrait(person=1, number=1, scale=2.0):
@@ -25,6 +26,12 @@ def frame_with(*placed, size=(480, 360)):
 def photo(person=1):
     """The photo that the cases call F. Its face is off centre, so that any turn shows."""
     return frame_with((portrait(person), 60, 30))
+
+
+def sitter(person, label="live", take=0):
+    """Someone in a room of their own. An attack is the same with red and blue swapped."""
+    frame = simulate(orl_portrait(person), "phone/live/0", person)
+    return np.roll(frame if label == "live" else frame[..., ::-1], 3 * take, axis=1)
 
 
 def write_clip(path, frames, codec="libx264", rotation=0, pixel_format="yuv420p", **options):

@@ -18,8 +18,10 @@ from safetensors.torch import load_file, save_file
 
 import tffas
 from tffas.core.errors import UserError
+from tffas.core.fingerprint import file_fingerprint
 from tffas.serving import export as exporting
 from tffas.serving.scorer import onnx_scorer, onnx_session, torch_scorer
+from tffas.training.card import Card
 
 F = Image.fromarray(photo())
 NOISE = np.random.default_rng(0).integers(0, 256, (5, 224, 224, 3), np.uint8)
@@ -53,6 +55,7 @@ def test_training_predict_and_onnx_agree(trained, name):
 @pytest.mark.parametrize("name", ["tffas", "ensemble"])
 def test_int8_is_close_and_ignores_the_rest_of_the_batch(trained, name, tmp_path, capsys):
     model = tffas.load(trained(name) / "model")
+    model.card.changed(threshold=0.1).write(model.folder)
     for person in range(1, 6):
         save(photo(person), tmp_path / "own" / f"{person}.png")
     before = model.predict(F).score[0]
@@ -88,6 +91,8 @@ def test_an_export_spares_torch_and_serves_only_its_own_weights(folder, tmp_path
     weights = load_file(folder / "model.safetensors")
     save_file(weights | {"logit.1.weight": -weights["logit.1.weight"]}, tmp_path / "other")
     (tmp_path / "other").replace(folder / "model.safetensors")
+    assert tffas.load(folder).predict(file).verdict[0] == "live", "the export is the card's own"
+    Card.read(folder).changed(weights=file_fingerprint(folder / "model.safetensors")).write(folder)
     assert tffas.load(folder).predict(file).verdict[0] == "attack"
     assert "not from these weights" in capsys.readouterr().err
 

@@ -118,7 +118,12 @@ def test_crop_windows(x, y, scale, angle):
     equations = [row for u, v in face.points for row in ([u, -v, 1, 0], [v, u, 0, 1])]
     a, b, *shift = np.linalg.lstsq(equations, TEMPLATE.ravel())[0]
     expected = cv2.invertAffineTransform(np.column_stack([[a, b], [-b, a], shift]))
-    np.testing.assert_allclose(crop_window(F, face, "aligned"), expected, atol=1e-5)
+    np.testing.assert_allclose(crop_window(F, face, "aligned", eyes=None), expected, atol=1e-5)
+    window = crop_window(F, face, "aligned")  # the same scale and angle, about the eyes
+    np.testing.assert_allclose(window[:, :2], expected[:, :2], atol=1e-5)
+    np.testing.assert_allclose(
+        transform(window, np.array([0.5, 0.4])), face.points[:2].mean(0), atol=1e-5
+    )
     assert crop(F, face, "aligned").shape == (224, 224, 3)
 
 

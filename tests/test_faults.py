@@ -21,7 +21,7 @@ from tffas.core.errors import UserError, plain_errors
 from tffas.core.settings import Profile
 from tffas.core.sheets import MAX_SHEET_MB, write_table
 from tffas.data.video import MAX_FRAMES
-from tffas.datasets.own import read_csv
+from tffas.datasets.table import read_csv
 from tffas.evaluation.report import write_report
 from tffas.evaluation.scores import read_scores
 from tffas.methods.tffas import TfFas
@@ -202,7 +202,11 @@ def test_a_full_disk_leaves_the_last_report(tmp_path):
     ("module", "call", "cure"),
     [
         ("text.backbone", "clip_shape('ViT-B-32-quickgelu')", "give that folder as `backbone`"),
-        ("data.face_models", "model_file(MESH)", "TFFAS_FACE_MODELS"),
+        (
+            "data.face_models",
+            "import tffas.data.face_models as m; m._ASSETS = 'file:///none'; model_file(MESH)",
+            "TFFAS_FACE_MODELS",
+        ),
         pytest.param(
             "methods.experts",
             "resnet('resnet18.a1_in1k', 2, pretrained=True)",

@@ -13,8 +13,9 @@ from PIL import Image
 
 from tffas.core.errors import UserError
 from tffas.data.faces import find_faces
+from tffas.data.frames import spread, video_faces
 from tffas.data.media import read_image
-from tffas.data.video import Video, spread, video_faces
+from tffas.data.video import Video
 
 F = photo()
 

@@ -216,7 +216,8 @@ def test_pictures_replace_nothing_and_do_not_collide(model, tmp_path):
 @pytest.mark.parametrize(
     ("inputs", "options", "message"),
     [
-        ([F], {}, "neither a path nor a PIL image"),
+        ([F], {}, "needs channels"),
+        ([7], {}, "is no path"),
         ("a.jpg", {"frames": 0}, "frames must be"),
         ("a.jpg", {"threshold": 50}, "threshold"),
         ("a.jpg", {"threshold": float("nan")}, "threshold"),

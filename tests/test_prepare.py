@@ -28,7 +28,9 @@ def save(path, pixels):
 
 def table(*sources, label="live", domain="lab"):
     names = [f"{domain}/{number}" for number in range(len(sources))]
-    return pd.DataFrame(sources).assign(sample=names, domain=domain, label=label)
+    return pd.DataFrame(sources).assign(
+        sample=names, domain=domain, label=label, subject="anna", split=""
+    )
 
 
 def clip(path, frames):
@@ -95,7 +97,7 @@ def test_what_is_left_out_is_listed_and_counted(tmp_path, capsys):
     assert list(faces["sample"]) == ["lab/0"]
     reasons = [reason.partition(",")[0] for reason in left_out["reason"]]
     assert reasons == ["no face found", "not an image", "no such file"]
-    assert "1 live, 2 print" in capsys.readouterr().err
+    assert "Left out 1 of 4 (no face found): lab/1" in capsys.readouterr().err
     with pytest.raises(UserError, match="no file of 'other' gave a face"):
         prepare_faces(samples.assign(domain=["lab", "lab", "lab", "other"]), EVERYTHING, tmp_path)
 

@@ -16,9 +16,9 @@ from miniatures import touch, write_text
 from tffas.core.errors import UserError
 from tffas.datasets.listing import Listing, media_files
 from tffas.datasets.official import CASIA, MSU, OULU, REPLAY
-from tffas.datasets.own import read_tree
 from tffas.datasets.readers import check, check_text, read_dataset, recognise
 from tffas.datasets.stills import listed_photos
+from tffas.datasets.tree import read_tree
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
 STABLE = ["sample", "domain", "label", "subject", "split", "few_shot", "kind"]
@@ -307,7 +307,7 @@ def test_stray_media_is_reported(tmp_path, layout, capsys):
     touch(tmp_path, [*LAYOUTS[layout], "unsorted/x.jpg"])
     result = check(tmp_path)
     assert (result["found"], result["unplaced"]) == (len(LAYOUTS[layout]), ["unsorted/x.jpg"])
-    assert "unsorted/x.jpg" in capsys.readouterr().err
+    assert "unsorted/x.jpg" in check_text(result)
 
 
 def test_folders_without_labels_stop(tmp_path):

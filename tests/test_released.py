@@ -101,7 +101,8 @@ def test_a_released_model_scores_as_it_did(name, saved):
     assert json.loads((folder / "model.json").read_text())["format_version"] == 1
     then, now = pd.read_csv(saved / f"{name}.csv"), tffas.load(folder).predict(saved / "photos")
     assert now.score.tolist() == pytest.approx(then.score.tolist(), abs=1e-4)
-    assert now.verdict.tolist() == then.verdict.fillna("").tolist()
+    judged = now.status != "low_quality"
+    assert now.verdict[judged].tolist() == then.verdict.fillna("")[judged].tolist() != []
 
 
 def test_released_runs_give_their_results_and_a_report(saved):

@@ -67,8 +67,8 @@ def test_only_live_images_get_simulated_attacks():
     touch(Path("photos"), ["live/anna/1.jpg", "live/2.mp4", "print/3.jpg"])
     samples = read_dataset("photos").samples
     added = simulated.with_simulated_attacks(samples, 1)[len(samples) :]
-    assert list(added.simulation) == ["random/live/0", "random/print/0", "random/replay/0"]
-    assert list(added.label) == ["live", "print", "replay"]
+    assert list(added.simulation) == [f"random/{label}/0" for label in added.label]
+    assert list(added.label == "live") == [True, False]
     assert set(added.subject) == {"own/anna"}
 
 

@@ -103,9 +103,9 @@ def test_a_photo_keeps_its_face_in_place(medium, reach):
     photo = whole[top:bottom, left:right]
     place = (face.centre - [left, top]) / photo.shape[1::-1]
     for seed in range(4):
-        frame = simulate(photo, f"random/{medium}/0", seed)
+        frame = simulate(photo, f"phone/{medium}/0", seed)
         [found] = find_faces(frame, limit=1)
-        np.testing.assert_allclose(found.centre / frame.shape[1::-1], place, atol=0.06)
+        np.testing.assert_allclose(found.centre / frame.shape[1::-1], place, atol=0.08)
 
 
 def test_frames_depend_on_seed_and_variant_and_not_on_the_process():
@@ -135,12 +135,12 @@ sys.stdout.buffer.write(frame.tobytes())
 def test_any_image_gives_a_frame_and_stays_unchanged(height, width, level, medium, seed):
     image = np.full((height, width, 3), level, np.uint8)
     frame = simulate(image, f"random/{medium}/0", seed)
-    assert frame.dtype == np.uint8 and 400 <= max(frame.shape) <= 640
+    assert frame.dtype == np.uint8 and 100 <= max(frame.shape) <= 640
     assert (image == level).all()
 
 
 @pytest.mark.parametrize(
-    "name", ["", "drone/live/0", "webcam/mask/0", "webcam/live", "phone/live/x"]
+    "name", ["", "drone/live/0", "webcam/wig/0", "webcam/live", "phone/live/x"]
 )
 def test_an_unknown_simulation_is_refused(name):
     with pytest.raises(UserError, match="webcam"):

@@ -89,7 +89,9 @@ def studies(draw):
                     | {"split": splits[person % len(splits)], "few_shot": person == 4}
                     for frame in range(2)
                 ]
-    faces = pd.DataFrame(rows).assign(pick="any", path=pd.col("sample"), aligned=pd.col("face"))
+    faces = pd.DataFrame(rows).assign(
+        pick="any", path=pd.col("sample"), aligned=pd.col("face"), kind="image"
+    )
     sources = draw(st.lists(st.sampled_from(domains), min_size=1, unique=True))
     return faces, Protocol(sources=sources, target=draw(st.sampled_from(domains)))
 
@@ -206,7 +208,7 @@ def test_whatever_changes_the_outcome_changes_the_fingerprint(tiny_backbone, fac
 
 def train_until_killed(method, backbone, store, folder):
     """Die at step 4 on a first call, and half way through the next save on a second."""
-    from tffas.training import saving
+    from tffas.training import checkpoint
 
     step = loop.Trainer.step
 
@@ -219,7 +221,7 @@ def train_until_killed(method, backbone, store, folder):
         signal.raise_signal(signal.SIGKILL)
 
     if Path(folder, CHECKPOINT).exists():
-        saving.save_file = dying_save
+        checkpoint.save_file = dying_save
     else:
         loop.Trainer.step = dying_step
     loop.SECONDS_BETWEEN_SAVES = 0

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-# %% ../nbs/api/package.ipynb #4c93bdcc
-def load(model: Path | str) -> "Model":
-    """Open a model's folder, from `tffas train` or from any run of the pipeline."""
+# %% ../nbs/api/package.ipynb #17da7270
+def load(model: Path | str = "pretrained") -> "Model":
+    """Open the model that comes with the package, or a folder from `tffas train` or from a run."""
     from tffas.serving.model import Model
 
     return Model(model)
@@ -26,10 +26,15 @@ def train(
     data: Path | str,  # a labelled folder or CSV, or live photos alone
     out: Path | str,  # the model's folder
     seed: int = 0,
+    *,
+    method: str | None = None,  # by default, the pretrained model is tuned
+    live_label: str | None = None,  # needed where the labels are numbers
+    replace: bool = False,  # even a model that was calibrated or exported
     **changes: Any,  # values of the recipe, such as steps=600
 ) -> "Model":
-    """Train the compact recipe, save the model and open it."""
+    """Train a model, save it and open it."""
     from tffas.serving.train import train
 
-    train(Path(data).expanduser(), Path(out).expanduser(), seed, changes)
+    out = Path(out).expanduser()
+    train(Path(data).expanduser(), out, seed, changes, method, live_label, replace)
     return load(out)

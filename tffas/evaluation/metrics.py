@@ -92,14 +92,14 @@ def midway_threshold(live: ArrayLike, scores: ArrayLike) -> float:
 
 THRESHOLD_RULES = {"equal errors": eer_threshold, "midway": midway_threshold}
 
-# %% ../../nbs/api/evaluation/metrics.ipynb #45d209b7
+# %% ../../nbs/api/evaluation/metrics.ipynb #f6c4e80b
 def rates_at(
     labels: ArrayLike,  # "live", or the class of attack
     scores: ArrayLike,
     threshold: float,  # if NaN, so is every rate
 ) -> dict[str, float]:  # hter, far, bpcer, apcer, acer, and apcer_<class> for each class
     """The error rates at one threshold."""
-    labels = np.asarray(labels, str)
+    labels = np.asarray(labels, object)
     live = labels == "live"
     wrong = (np.asarray(scores, float) >= threshold) != live
 
@@ -107,7 +107,7 @@ def rates_at(
         defined = among.any() and not math.isnan(threshold)
         return 100 * float(wrong[among].mean()) if defined else math.nan
 
-    by_class = {f"apcer_{name}": rate(labels == name) for name in np.unique(labels[~live])}
+    by_class = {f"apcer_{name}": rate(labels == name) for name in sorted(set(labels[~live]))}
     far, bpcer, apcer = rate(~live), rate(live), max(by_class.values(), default=math.nan)
     hter, acer = (far + bpcer) / 2, (apcer + bpcer) / 2
     return {"hter": hter, "far": far, "bpcer": bpcer, "apcer": apcer, "acer": acer} | by_class

@@ -91,7 +91,7 @@ def draw_steps(
     panel.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     _finish(panel, "step", unit, "not trained")
 
-# %% ../../nbs/api/evaluation/plots.ipynb #00cc9501
+# %% ../../nbs/api/evaluation/plots.ipynb #fefa1cbf
 def draw_features(
     panel: Axes,
     features: ArrayLike,  # (N, D); rows with NaN are passed over
@@ -109,6 +109,8 @@ def draw_features(
         for (label, part), group in placed.groupby(["label", "part"]):
             marker, alpha = ("x", 1.0) if part == "target" else ("o", 0.35)
             colour, name = _CLASS_COLOURS[label], f"{label}, {part}"
-            panel.scatter(group.x, group.y, 12, colour, marker, alpha=alpha, lw=0.8, label=name)
+            panel.scatter(
+                group.x, group.y, 12, colour, marker=marker, alpha=alpha, lw=0.8, label=name
+            )
     panel.set(xticks=[], yticks=[])
     _finish(panel, "", "", "too few distinct features")

@@ -137,14 +137,14 @@ def _experiment_section(study: Study, cells: pd.DataFrame, folder: Path) -> dict
     pictures = write_figures(study, first.experiment, folder / "figures")
     return {"title": first.title or first.experiment, "tables": filled, "pictures": pictures}
 
-# %% ../../nbs/api/evaluation/report.ipynb #3c8f28d7
+# %% ../../nbs/api/evaluation/report.ipynb #c967bb3d
 def write_report(
     outputs: Path,  # outputs/<profile>, after `evaluate`
 ) -> Path:  # the page
     """Replace `report/` by a new one."""
     study = Study(outputs)
     pages = Environment(
-        loader=PackageLoader("tffas.evaluation", "."),
+        loader=PackageLoader("tffas", "."),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
@@ -153,7 +153,7 @@ def write_report(
     experiments = tqdm(study.cells.groupby("experiment", sort=False), "report", mininterval=1)
     with atomic(outputs / "report") as draft:
         write_sheet(study.results, draft / "results.csv")
-        page = pages.get_template("report.html.jinja").render(
+        page = pages.get_template("evaluation/report.html.jinja").render(
             profile=outputs.resolve().name,
             simulated=study.simulated,
             runs=study.runs.run.nunique(),

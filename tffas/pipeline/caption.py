@@ -62,13 +62,15 @@ def caption_faces(faces: pd.DataFrame, settings: CaptionSettings, store: Path) -
         table[f"content_{elements}"] = table.caption.map(prompts)
     return table
 
-# %% ../../nbs/api/pipeline/caption.ipynb #314c0a39
+# %% ../../nbs/api/pipeline/caption.ipynb #c4a8bcd6
 def caption(profile: Profile) -> pd.DataFrame:
     """Write the profile's `captions.csv`."""
     settings = profile.section("caption", CaptionSettings)
     faces = load_table(profile.outputs / "faces.csv")
     design, reader = Design(profile), Recipe(crop=settings.crop, frames=settings.frames)
-    trained = design.used(frames_for(faces, reader), design.settings.methods, "train")
+    trained = design.used(
+        frames_for(faces.assign(kind=""), reader), design.settings.methods, "train"
+    )
     table = caption_faces(trained, settings, profile.store)
     write_table(table, profile.outputs / "captions.csv")
     return table

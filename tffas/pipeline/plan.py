@@ -98,7 +98,7 @@ def _costs(grid: Grid, samples: pd.DataFrame, timed_steps: int) -> pd.DataFrame:
         rows.append((job.method, 1, (recipe.steps * step + scores * face) / 3600, size / 1e9))
     return pd.DataFrame(rows, columns=["method", "runs", "hours", "gigabytes"])
 
-# %% ../../nbs/api/pipeline/plan.ipynb #84b42eb3
+# %% ../../nbs/api/pipeline/plan.ipynb #5dc4a902
 def check_settings(grid: Grid) -> None:
     """Read each section after `scan`, and see that `prepare` makes what the methods need."""
     profile = grid.profile
@@ -108,7 +108,7 @@ def check_settings(grid: Grid) -> None:
     profile.section("depth", DepthSettings)
     profile.section("cluster", ClusterSettings)
     captions = profile.section("caption", CaptionSettings)
-    made = pd.DataFrame({"pick": prepared.frames} | dict.fromkeys(prepared.crops, ""))
+    made = pd.DataFrame({"pick": prepared.frames} | dict.fromkeys([*prepared.crops, "kind"], ""))
     recipes = [grid.method(name)[1] for name in grid.settings.methods]
     for recipe in [*recipes, Recipe(crop=captions.crop, frames=captions.frames)]:
         frames_for(made, recipe)

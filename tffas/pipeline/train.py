@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fill_features', 'train_all', 'prune']
 
-# %% ../../nbs/api/pipeline/train.ipynb #39e089a7
+# %% ../../nbs/api/pipeline/train.ipynb #fff45be3
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ from ..core.device import best_device
 from ..core.errors import UserError, say
 from ..core.settings import Profile
 from ..core.sheets import load_table, write_table
-from ..datasets.samples import some_of
+from ..datasets.listing import some_of
 from ..methods.base import Sources
 from .cluster import ClusterSettings, run_all
 from .grid import Grid, Job

@@ -40,8 +40,8 @@ def evidence(crop: Pixels, score: Scorer) -> Floats:
     drops = np.median(logits) - logits  # the uncovered crop's logit cancels
     return np.asarray(np.tensordot(drops, masks, 1) / masks.sum(axis=0))
 
-# %% ../../nbs/api/serving/annotate.ipynb #b7cab761
-COLOURS = {"live": (0, 130, 255), "attack": (255, 110, 0), "uncalibrated": (110, 110, 110)}
+# %% ../../nbs/api/serving/annotate.ipynb #20d248fc
+COLOURS = {"live": (0, 130, 255), "attack": (255, 110, 0)}
 LONGEST_SIDE = 1280
 
 
@@ -50,7 +50,7 @@ class Mark(NamedTuple):
 
     face: Face
     evidence: Floats
-    word: str  # a key of COLOURS
+    word: str  # the verdict, or else the status
     score: float
 
 
@@ -65,9 +65,10 @@ def _label(picture: Pixels, mark: Mark, scale: float) -> None:
     left, top, right, bottom = (round(scale * edge) for edge in mark.face.box)
     text, font = f"{mark.word} {mark.score:.3f}", cv2.FONT_HERSHEY_SIMPLEX
     (width, height), _ = cv2.getTextSize(text, font, 0.5, 1)
+    colour = COLOURS.get(mark.word, (110, 110, 110))
     x, y = max(min(left, picture.shape[1] - width - 6), 0), max(top, height + 8)
-    cv2.rectangle(picture, (left, top), (right, bottom), COLOURS[mark.word], 2)
-    cv2.rectangle(picture, (x - 1, y - height - 8), (x + width + 6, y), COLOURS[mark.word], -1)
+    cv2.rectangle(picture, (left, top), (right, bottom), colour, 2)
+    cv2.rectangle(picture, (x - 1, y - height - 8), (x + width + 6, y), colour, -1)
     cv2.putText(picture, text, (x + 3, y - 5), font, 0.5, (255, 255, 255), 1, cv2.LINE_AA)
 
 
@@ -76,7 +77,7 @@ def draw(frame: Pixels, marks: Sequence[Mark], framing: Preprocessing) -> Pixels
     scale = min(1, LONGEST_SIDE / max(frame.shape))
     picture = resized(frame, *(max(1, round(scale * side)) for side in frame.shape[1::-1]))
     for mark in marks:
-        window = crop_window(frame, mark.face, framing.crop, framing.margin)
+        window = crop_window(frame, mark.face, framing.crop, framing.margin, framing.eyes)
         picture = _tint(picture, mark.evidence, scale * window)
     for mark in marks:
         _label(picture, mark, scale)

@@ -5,19 +5,20 @@
 # %% auto #0
 __all__ = ['example_model', 'example_photo']
 
-# %% ../../nbs/api/serving/example.ipynb #f253ff0b
+# %% ../../nbs/api/serving/example.ipynb #2ec2f173
 from pathlib import Path
 
 import numpy as np
 
 from ..data.crops import resized
-from ..data.media import Pixels, read_image
-from ..data.portraits import orl_folder
+from ..data.media import Pixels
+from ..data.portraits import orl_portrait
+from ..data.quality import Quality
 from ..methods.colour import Colour
 from ..training.card import Card, Preprocessing
 from ..training.saving import class_path, save_model
 
-# %% ../../nbs/api/serving/example.ipynb #686c4ddf
+# %% ../../nbs/api/serving/example.ipynb #231c30b9
 def example_model(folder: Path) -> Path:
     """Write a model that takes warm faces for live and bluish ones for attacks."""
     method = Colour(Colour.recipes["compact"], ["live", "replay"], ["example"])
@@ -34,6 +35,7 @@ def example_model(folder: Path) -> Path:
         threshold=0.6,
         threshold_from="an example",
         error_rates={},
+        quality=Quality(colour=0),  # its photos are of one tint
     )
     save_model(folder, method, card)
     return folder
@@ -44,6 +46,6 @@ def example_photo(
     live: bool = True,
 ) -> Pixels:
     """A demo portrait on a dark ground, tinted warm or bluish."""
-    grey = resized(read_image(orl_folder() / f"s{person}" / "1.pgm"), 138, 168)
+    grey = resized(orl_portrait(person), 138, 168)
     tinted = (grey * ([1, 0.8, 0.65] if live else [0.65, 0.8, 1])).astype(np.uint8)
     return np.pad(tinted, [(36, 36), (41, 41), (0, 0)], constant_values=50)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_CHECKED', 'CLOSE', 'CLOSE_IN_INT8', 'CHANGED_VERDICTS', 'to_onnx', 'simulated_crops', 'compare', 'export']
 
-# %% ../../nbs/api/serving/export.ipynb #8c6555ec
+# %% ../../nbs/api/serving/export.ipynb #677cbd16
 import logging
 import warnings
 from collections.abc import Iterable
@@ -16,21 +16,22 @@ import onnx
 import torch
 
 from ..core.errors import UserError, say
-from ..core.files import atomic
-from ..data.crops import CROP_SIZE, crop
+from ..core.scratch import scratch_folder
+from ..core.threads import in_order
+from ..data.crops import CROP_SIZE
 from ..data.face_models import Floats
 from ..data.faces import find_faces
-from ..data.media import Pixels, read_image
-from ..data.portraits import orl_folder
+from ..data.frames import spread
+from ..data.media import Pixels
+from ..data.portraits import orl_portrait
 from ..data.simulate import simulate
-from ..data.video import spread
 from ..datasets.listing import media_files
 from ..datasets.readers import read_dataset
-from .predict import in_order
+from .folder import check_change, open_card, store_change
 from .quantise import quantise
 from .scorer import ORIGIN, Scorer, onnx_scorer, onnx_session, origin
-from .tracks import find_tracks
-from ..training.card import ONNX, Card, Preprocessing
+from .tracks import find_tracks, opened
+from ..training.card import ONNX, Preprocessing
 from ..training.saving import restore_method
 
 # %% ../../nbs/api/serving/export.ipynb #e655bc0b
@@ -53,7 +54,7 @@ def to_onnx(method: torch.nn.Module) -> onnx.ModelProto:
         node.ClearField("metadata_props")  # stack traces, with this machine's paths
     return model
 
-# %% ../../nbs/api/serving/export.ipynb #600d5084
+# %% ../../nbs/api/serving/export.ipynb #b9c95027
 MOST_CHECKED = 1000  # files, spread evenly over the data
 
 
@@ -61,18 +62,26 @@ def simulated_crops(people: Iterable[int], framing: Preprocessing) -> Pixels:
     """A live face, a print or a replay of each of these demo people."""
     crops = []
     for person in people:
-        portrait = read_image(orl_folder() / f"s{person}" / "1.pgm")
-        frame = simulate(portrait, f"random/{('live', 'print', 'replay')[person % 3]}/0", person)
-        crops += [crop(frame, face, framing.crop, framing.margin) for face in find_faces(frame, 1)]
+        simulation = f"random/{('live', 'print', 'replay')[person % 3]}/0"
+        frame = simulate(orl_portrait(person), simulation, person)
+        crops += [framing.cut(frame, face) for face in find_faces(frame, limit=1)]
     return np.array(crops)
 
 
-def _own_crops(data: Path, framing: Preprocessing) -> Pixels:
+def _own_crops(data: Path, framing: Preprocessing, live_label: str | None) -> Pixels:
     def largest(file: Path) -> list[Pixels]:
-        return [track[0].crop for track in find_tracks(file, framing, frames=1)[:1]]
+        try:
+            return [own[0].crop for own in find_tracks(opened(file), framing, frames=1).tracks[:1]]
+        except UserError as error:
+            say(f"Left out {error}")
+            return []
 
-    files = media_files(data) if data.is_dir() else list(map(Path, read_dataset(data).samples.path))
-    chosen = [files[number] for number in spread(len(files), MOST_CHECKED)]
+    files = (
+        media_files(data)
+        if data.is_dir()
+        else read_dataset(data, live_label=live_label).samples.path
+    )
+    chosen = [Path(files[number]) for number in spread(len(files), MOST_CHECKED)]
     crops = [pixels for found in in_order(largest, chosen) for pixels in found]
     if len(crops) < 5:
         raise UserError(f"{data} has {len(crops)} files with a face, and the check needs 5")
@@ -107,18 +116,22 @@ def compare(
         raise UserError(f"not exported: {text}; {cure}")
     return text
 
-# %% ../../nbs/api/serving/export.ipynb #8c28e5a9
+# %% ../../nbs/api/serving/export.ipynb #141f8fe9
 def export(
     folder: Path,  # the model
     int8: bool = False,
     check: Path | None = None,  # a folder of photos or videos, or a CSV of them
+    out: Path | None = None,  # for an exported copy
+    live_label: str | None = None,  # of `check`
+    replace: bool = False,  # whatever model is in `out`
 ) -> Path:
     """Write `model.onnx`. If it fails its check, the folder stays as it was."""
-    card = Card.read(folder)
-    made_from = origin(folder, card)
-    method = restore_method(folder, card)
-    framing = card.preprocessing
-    crops = _own_crops(check, framing) if check else simulated_crops(range(1, 22), framing)
+    card = open_card(folder)
+    check_change(folder, out, replace)
+    method, framing = restore_method(folder, card), card.preprocessing
+    crops = (
+        _own_crops(check, framing, live_label) if check else simulated_crops(range(1, 22), framing)
+    )
     say(f"Exporting, and checking on {len(crops)} {'of your' if check else 'simulated'} faces")
     with torch.inference_mode():
         batches = torch.from_numpy(crops).permute(0, 3, 1, 2).split(8)
@@ -128,10 +141,11 @@ def export(
         typical = simulated_crops(range(22, 41), framing).transpose(0, 3, 1, 2).astype(np.float32)
         if not quantise(model, typical):
             say("This model has no layer large enough for int8, and stays in fp32")
-    onnx.helper.set_model_props(model, {ORIGIN: made_from})
-    with atomic(folder / ONNX) as draft:
-        onnx.save(model, draft)
+    onnx.helper.set_model_props(model, {ORIGIN: origin(card)})
+    with scratch_folder() as scratch:
+        onnx.save(model, draft := scratch / ONNX)
         threshold = card.threshold if check else None
         agreement = compare(onnx_scorer(onnx_session(draft)), crops, expected, int8, threshold)
-    say(f"Saved {folder / ONNX} ({(folder / ONNX).stat().st_size / 1e6:.0f} MB): {agreement}.")
-    return folder / ONNX
+        path = store_change(folder, card, card, out, draft) / ONNX
+    say(f"Saved {path} ({path.stat().st_size / 1e6:.0f} MB): {agreement}.")
+    return path

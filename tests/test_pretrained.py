@@ -1,0 +1,143 @@
+"""The model in the package, how it is built, and how it is tuned."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from footage import sitter
+from models import heavy_imports, save
+from project import CHECKOUT
+from safetensors.torch import load_file
+from test_train import write_people
+
+import tffas
+from tffas.core.errors import UserError
+from tffas.core.files import PRETRAINED
+from tffas.core.settings import Profile
+from tffas.data import prepare
+from tffas.data.portraits import orl_portrait
+from tffas.data.simulate import simulate
+from tffas.serving.pretrain import CHOSEN, RECIPE
+from tffas.training.card import Card
+from tffas.training.config import TrainSettings
+from tffas.training.inputs import Inputs
+
+
+def test_the_packaged_model_is_small_and_is_what_the_command_builds():
+    card = Card.read(PRETRAINED)
+    assert sum(path.stat().st_size for path in PRETRAINED.iterdir()) < 5 * 10**6
+    assert type(RECIPE).parse(card.recipe).changed(shape=None) == RECIPE
+    assert card.changed(**CHOSEN) == card and "real" not in card.trained_on
+
+
+def test_it_tells_simulated_attacks_from_live_faces_and_then_works_offline(tmp_path):
+    """Its own training portraits, in new frames: this checks the wiring, and measures nothing."""
+    for person in range(1, 7):
+        for label in ("live", "print", "replay"):
+            frame = simulate(orl_portrait(person), f"phone/{label}/7", person)
+            save(frame, tmp_path / f"{label}/{person}.png")
+    model = tffas.load()
+    assert model.evaluate(tmp_path)["auc"] > 85
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    output, _ = heavy_imports("predict", "pretrained", tmp_path / "live/1.png", env=offline)
+    assert f"{model.predict_one(tmp_path / 'live/1.png').score:.3f}"[:4] in output
+
+
+def test_the_readmes_three_lines_run(tmp_path):
+    [lines, *_] = re.findall(
+        r"```python\n(.*?)```", (CHECKOUT / "README.md").read_text(), re.DOTALL
+    )
+    assert len(lines.strip().splitlines()) == 3
+    save(sitter(1), tmp_path / "me.jpg")
+    printed = subprocess.check_output([sys.executable, "-c", lines], cwd=tmp_path, text=True)
+    assert printed.strip() == "live"
+
+
+def test_the_packaged_model_is_never_changed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    from tffas.serving.calibrate import calibrate
+    from tffas.serving.export import export
+
+    for change in (lambda: calibrate(PRETRAINED, tmp_path), lambda: export(PRETRAINED)):
+        with pytest.raises(UserError, match="give --out"):
+            change()
+
+
+def test_no_profile_starts_from_it():
+    for name in ("demo", "own", "paper", "benchmarks"):
+        methods = Profile(name, CHECKOUT).section("train", TrainSettings).methods
+        assert not re.search("tuned|start_from", str(methods).lower())
+
+
+def test_only_adapters_and_head_are_saved_and_a_copy_exports(tiny_pretrained, tmp_path):
+    weights = load_file(tiny_pretrained / "model.safetensors")
+    assert all(
+        re.search(r"\.(up|down)$|new_projection|pixels|^anchors|^scale", name) for name in weights
+    )
+    assert all(value.any() for name, value in weights.items() if name.endswith(".up"))
+    model = tffas.load(tiny_pretrained)
+    before = model.predict_one(sitter(1), "rgb").score
+    model.export(out=tmp_path / "copy")
+    (tmp_path / "copy/model.safetensors").unlink()
+    assert tffas.load(tmp_path / "copy").predict_one(sitter(1), "rgb").score == pytest.approx(
+        before, abs=1e-4
+    )
+    assert not (tiny_pretrained / "model.onnx").exists()
+
+
+@pytest.fixture
+def tuned(tiny_pretrained, tmp_path):
+    return lambda data, **changes: tffas.train(
+        data, tmp_path / "model", start_from=str(tiny_pretrained), **changes
+    )
+
+
+def test_tuning_starts_with_the_pretrained_verdicts(tuned, tiny_pretrained, tmp_path):
+    model = tuned(write_people(tmp_path / "data", [1, 2]), steps=0, keep=1)
+    before, after = (
+        each.predict(tmp_path / "data").score for each in (tffas.load(tiny_pretrained), model)
+    )
+    assert after.tolist() == pytest.approx(before.tolist(), abs=1e-5) and before.std() > 1e-4
+
+
+@pytest.mark.parametrize(
+    ("labels", "reason"), [("*", "it takes 5 of each"), ("live", "no real attack")]
+)
+def test_few_photos_keep_the_pretrained_threshold_and_say_so(
+    tuned, tmp_path, capsys, labels, reason
+):
+    data = write_people(tmp_path / "data", [1, 2])
+    card = tuned(data if labels == "*" else data / labels, steps=20).card
+    assert card.threshold == 0.5 and reason in card.threshold_from
+    assert "the pretrained model's" in capsys.readouterr().err
+
+
+def test_the_prior_holds_the_head(tuned, tiny_pretrained, tmp_path):
+    data, name = write_people(tmp_path / "data", range(1, 5)), "top.new_projection.linear.weight"
+    start = load_file(tiny_pretrained / "model.safetensors")[name] / 2
+    held, free = (
+        torch.dist(
+            load_file(tuned(data, pull=pull, learning_rate=0.01).folder / "model.safetensors")[
+                name
+            ],
+            start,
+        )
+        for pull in (300, 0)
+    )
+    assert 0 < held < free / 5
+
+
+def test_adding_photos_does_not_redo_the_others(tuned, tmp_path, monkeypatch):
+    data = write_people(tmp_path / "data", range(1, 5))
+    tuned(data, steps=2)
+    decoded, encoded, read, compute = [], [], prepare.read_image, Inputs._compute
+    monkeypatch.setattr(prepare, "read_image", lambda path: decoded.append(path) or read(path))
+    monkeypatch.setattr(
+        Inputs, "_compute", lambda self, keys: encoded.extend(keys) or compute(self, keys)
+    )
+    card = tuned(write_people(data, [5]), steps=2).card
+    assert card.trained_on["real"] == {"live": 5, "replay": 5}
+    assert [path[-5:] for path in decoded] == ["5.png"] * 2 and len(encoded) == 4
