@@ -2,16 +2,20 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 READY := .venv/.installed
 
-.PHONY: repro plan prune bench pretrained test lab docs readme links params
+.PHONY: repro plan prune experiments bench pretrained test lab docs readme links params quiet
 
-repro: links params  ## the whole pipeline, for the profile that params.yaml names
+repro: links params quiet  ## the whole pipeline, for the profile that params.yaml names
 	.venv/bin/dvc repro
 
-plan: links params  ## only check the data and the settings, and estimate the cost
+plan: links params quiet  ## only check the data and the settings, and estimate the cost
 	.venv/bin/dvc repro plan
 
 prune: $(READY)  ## delete the runs that the last `make repro` did not use
 	.venv/bin/python -m tffas.pipeline.stage prune
+
+experiments: $(READY)  ## `dvc exp show`, cut down to the settings that differ and the HTER
+	@.venv/bin/dvc exp show --no-pager --only-changed \
+	  --drop 'Created|.*/.*|^(tffas|data)$$|.*\.(eer_last|eer_best_on_target|auc)$$' --keep '.*\.hter$$'
 
 bench: $(READY)  ## our speed beside the baseline's; ARGS=--help lists the parts
 	.venv/bin/python -m tffas.bench.main $(ARGS)
@@ -53,6 +57,10 @@ readme: $(READY)  ## README.md from nbs/index.ipynb, with its links moved up a f
 # DVC calls a params.yaml with a tab or a repeated key corrupted, and a misspelt `profile` missing.
 params: $(READY)
 	@.venv/bin/python -m tffas.pipeline.stage params
+
+# DVC rewrites these two with this machine's hashes, and refuses them if git ignores them.
+quiet:
+	@git update-index --assume-unchanged dvc.lock data.dvc 2>/dev/null || true
 
 # DVC fails without naming the cause if a link under data/ leads nowhere.
 links:

@@ -1,4 +1,4 @@
-# The profile that `dvc repro` runs: demo, own or paper. Each section is read by the stage of its
+# The profile that `dvc repro` runs: demo, own, paper or benchmarks. Each section is read by the stage of its
 # name. nbs/guide/settings.ipynb lists every key. Use no YAML anchors: `dvc exp run -S` misses them.
 profile: demo
 
@@ -31,7 +31,7 @@ demo:
       tffas: {class: tffas.methods.tffas.TfFas, recipe: compact, learning_rate: 3.0e-5}
       clip: {class: tffas.methods.clip.Clip, recipe: compact, learning_rate: 3.0e-5}
       ensemble: {class: tffas.methods.ensemble.Ensemble, recipe: compact, learning_rate: 5.0e-4}
-      zero-shot: {class: tffas.methods.clip.Clip, recipe: zero_shot}
+      zero-shot: {class: tffas.methods.clip.Clip, recipe: zero_shot, about: CLIP with no training at all.}
       colour: {class: tffas.methods.colour.Colour, recipe: compact}
 
 # Your photos and videos under data/own.
@@ -221,3 +221,168 @@ paper:
           without DropBlock: no-dropblock
           single expert: single-expert
           uniform gate: uniform-gate
+
+# The field's other usual protocols and baselines. Runs whatever your datasets allow. Needs a GPU.
+benchmarks:
+  scan:
+    datasets:
+      O: data/oulu-npu
+      C: data/casia-fasd
+      I: data/replay-attack
+      M: data/msu-mfsd
+      CelebA: data/celeba-spoof
+      SiW: data/siw-mv2  # with its makers' folder pro_3_text
+      WCS: data/WCS  # FLIP's frames and lists of WMCA, CeFA and CASIA-SURF
+    celeba_subset: 40000
+    skip_absent_datasets: true
+    skip_missing_files: false
+  prepare:
+    crops: [aligned]
+    frames: [published, random]
+  caption:
+    source: model
+    model: llava-hf/llava-1.5-13b-hf
+    crop: aligned
+    frames: published
+    batch: 64
+    max_new_tokens: 200
+  paraphrase:
+    source: bank
+  depth:
+    maps: null
+  plan:
+    timed_steps: 5
+  cluster:
+    address: null
+    gpus_per_run: 1
+    cpus_per_run: 4
+  train:
+    seeds: [0]
+    holdout: 0.0
+    keep_weights: {methods: [], seeds: [0]}
+    methods:
+      tffas: {class: tffas.methods.tffas.TfFas, recipe: paper, learning_rate: 1.0e-6}
+      flip: {class: tffas.methods.flip.Flip, recipe: paper, learning_rate: 1.0e-6}
+      ssdg: {class: tffas.methods.ssdg.Ssdg, recipe: paper, learning_rate: 1.0e-2}
+      gdfas: {class: tffas.methods.gdfas.GdFas, recipe: paper, learning_rate: 3.0e-6}
+    protocols:
+      OCI-M: {sources: [O, C, I], target: M}
+      OMI-C: {sources: [O, M, I], target: C}
+      OCM-I: {sources: [O, C, M], target: I}
+      ICM-O: {sources: [I, C, M], target: O}
+      OCI-M-5shot: {sources: [O, C, I], target: M, few_shot: 5}
+      OMI-C-5shot: {sources: [O, M, I], target: C, few_shot: 5}
+      OCM-I-5shot: {sources: [O, C, M], target: I, few_shot: 5}
+      ICM-O-5shot: {sources: [I, C, M], target: O, few_shot: 5}
+      oulu1:  # unseen light and background
+        sources: [O]
+        target: O
+        train: {split: train, session: [1, 2]}
+        test: {split: test, session: 3}
+      oulu2:  # unseen printer and display
+        sources: [O]
+        target: O
+        train: {split: train, instrument: 1}
+        test: {split: test, instrument: 2}
+      oulu3:  # unseen phone, in six folds
+        sources: [O]
+        target: O
+        train: {split: train}
+        test: {split: test}
+        leave_out: phone
+      oulu4:  # all three at once
+        sources: [O]
+        target: O
+        train: {split: train, session: [1, 2], instrument: 1}
+        test: {split: test, session: 3, instrument: 2}
+        leave_out: phone
+      siw: {sources: [SiW], target: SiW, train: {split: train}, leave_out: attack}
+      CS-W:
+        sources: [CeFA, SURF]
+        target: WMCA
+        train: {role: [source, both]}
+        test: {role: [target, both]}
+      SW-C:
+        sources: [SURF, WMCA]
+        target: CeFA
+        train: {role: [source, both]}
+        test: {role: [target, both]}
+      CW-S:
+        sources: [CeFA, WMCA]
+        target: SURF
+        train: {role: [source, both]}
+        test: {role: [target, both]}
+      CS-W-5shot:
+        sources: [CeFA, SURF]
+        target: WMCA
+        train: {role: [source, both]}
+        test: {role: [target, both]}
+        few_shot: 5
+      SW-C-5shot:
+        sources: [SURF, WMCA]
+        target: CeFA
+        train: {role: [source, both]}
+        test: {role: [target, both]}
+        few_shot: 5
+      CW-S-5shot:
+        sources: [CeFA, WMCA]
+        target: SURF
+        train: {role: [source, both]}
+        test: {role: [target, both]}
+        few_shot: 5
+    experiments:
+      mcio:
+        title: Three sources and one target
+        paper: tf-fas
+        table: 1
+        protocols: [OCI-M, OMI-C, OCM-I, ICM-O]
+        rows:
+          SSDG-R: ssdg
+          TF-FAS: tffas
+          GD-FAS: gdfas
+          GD-FAS + CelebA-Spoof: {method: gdfas, also: CelebA}
+      five-shot:
+        title: With five live and five attack videos of the target
+        protocols: [OCI-M-5shot, OMI-C-5shot, OCM-I-5shot, ICM-O-5shot]
+        rows:
+          FLIP-MCL + CelebA-Spoof: {method: flip, also: CelebA}
+          TF-FAS + CelebA-Spoof: {method: tffas, also: CelebA}
+      oulu1:
+        title: OULU-NPU, protocol 1
+        protocols: [oulu1]
+        metrics: [acer, apcer, bpcer]
+        rows: {SSDG-R: ssdg, FLIP-MCL: flip, TF-FAS: tffas, GD-FAS: gdfas}
+      oulu2:
+        title: OULU-NPU, protocol 2
+        protocols: [oulu2]
+        metrics: [acer, apcer, bpcer]
+        rows: {SSDG-R: ssdg, FLIP-MCL: flip, TF-FAS: tffas, GD-FAS: gdfas}
+      oulu3:
+        title: OULU-NPU, protocol 3
+        protocols: [oulu3]
+        metrics: [acer, apcer, bpcer]
+        rows: {SSDG-R: ssdg, FLIP-MCL: flip, TF-FAS: tffas, GD-FAS: gdfas}
+      oulu4:
+        title: OULU-NPU, protocol 4
+        protocols: [oulu4]
+        metrics: [acer, apcer, bpcer]
+        rows: {SSDG-R: ssdg, FLIP-MCL: flip, TF-FAS: tffas, GD-FAS: gdfas}
+      siw:
+        title: SiW-Mv2, each attack unseen in turn
+        protocols: [siw]
+        metrics: [eer_last, auc, tpr_at_fpr_1]
+        rows: {SSDG-R: ssdg, FLIP-MCL: flip, TF-FAS: tffas, GD-FAS: gdfas}
+      wcs:
+        title: WMCA, CeFA and CASIA-SURF
+        protocols: [CS-W, SW-C, CW-S]
+        metrics: [eer_best_on_target, eer_last, auc, tpr_at_fpr_1]
+        rows:
+          FLIP-MCL + CelebA-Spoof: {method: flip, also: CelebA}
+          TF-FAS + CelebA-Spoof: {method: tffas, also: CelebA}
+      wcs-5shot:
+        title: WMCA, CeFA and CASIA-SURF, with ten images of the target
+        protocols: [CS-W-5shot, SW-C-5shot, CW-S-5shot]
+        metrics: [eer_best_on_target, eer_last, auc, tpr_at_fpr_1]
+        rows:
+          FLIP-MCL + CelebA-Spoof: {method: flip, also: CelebA}
+          TF-FAS + CelebA-Spoof: {method: tffas, also: CelebA}

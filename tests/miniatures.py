@@ -128,6 +128,56 @@ def flip_item(domain, item):
     return item._replace(path=f"{domain}/{item.split}/{side}/{stem}_frame0.png")
 
 
+SIW_ATTACKS = {  # the stem, its folder, and how many the makers' train and test lists have
+    "Makeup_Co": ("Makeup_Cosmetic", 28, 24),
+    "Makeup_Im": ("Makeup_Impersonation", 39, 22),
+    "Makeup_Ob": ("Makeup_Obfuscation", 12, 10),
+    "Mask_Half": ("Mask_HalfMask", 52, 20),
+    "Mask_Mann": ("Mannequin", 26, 14),
+    "Mask_Paper": ("Mask_PaperMask", 11, 6),
+    "Mask_Silicone": ("Silicone", 9, 8),
+    "Mask_Trans": ("Mask_TransparentMask", 24, 35),
+    "Paper": ("Print", 79, 56),
+    "Partial_Eye": ("Partial_Eye", 34, 23),
+    "Partial_Funnyeye": ("Partial_FunnyeyeGlasses", 96, 64),
+    "Partial_Mouth": ("Partial_Mouth", 17, 12),
+    "Partial_Paperglass": ("Partial_PaperGlasses", 47, 29),
+    "Replay": ("Replay", 59, 39),
+}
+WCS_FOLDERS = {  # live and attack stills in the folders train and test
+    "cefa": ((12_000, 36_000), (3000, 9000)),
+    "surf": ((26_400, 60_576), (2994, 6614)),
+    "wmca": ((3470, 13_288), (3470, 5480)),
+}
+
+
+def write_siw(root, write, attacks=SIW_ATTACKS, live=(531, 265)):
+    """The makers' lists, whose training lines repeat, and each file by `write(path, item)`."""
+    lists = {}
+    for stem, (folder, *counts) in {"Live": ("", *live), **attacks}.items():
+        for number in range(sum(counts)):
+            split, side = ("train" if number < counts[0] else "test"), ("all" if folder else "live")
+            lists.setdefault(f"{split}list_{side}", []).extend([f"{stem}_{number}"] * 2)
+            path = f"{f'Spoof/{folder}' if folder else 'Live'}/{stem}_{number}.mov"
+            write(root / path, Item(path, "print" if folder else "live", split, number))
+    for name, lines in lists.items():
+        write_text(root / f"pro_3_text/{name}.txt", "\r\n".join(lines))
+
+
+def write_wcs(root, write, folders=WCS_FOLDERS, shots=10):
+    """FLIP's lists, in which only WMCA keeps its test folder out of the sources."""
+    for (domain, counts), (at, side) in product(folders.items(), enumerate(["real", "fake"])):
+        train, test = (
+            [f"{domain}/{split}/{side}/{split}{side}{n // 2}_{n % 2}.jpg" for n in range(own[at])]
+            for split, own in zip(["train", "test"], counts, strict=True)
+        )
+        lists = {"train": train + test * (domain != "wmca"), "test": test[shots:]}
+        for role, lines in (lists | {"shot": test[:shots][::-1]}).items():
+            write_text(root / f"txt/{domain}_{side}_{role}.txt", "\n".join(lines) + "\n")
+        for number, path in enumerate(train + test):
+            write(root / "frame" / path, Item(path, ["live", "print"][at], "", number))
+
+
 # ---- Lists ---------------------------------------------------------------------------------------
 
 

@@ -16,7 +16,15 @@ from tffas.core.sheets import load_table
 CHECKOUT = Path(__file__).parents[1]
 FOLDERS = ["nbs", "tffas"]
 FILES = [
-    *("params.yaml", "dvc.yaml", "data.dvc", "data/README.md", "settings.ini", "pyproject.toml"),
+    *(
+        "params.yaml",
+        "dvc.yaml",
+        "dvc.lock",
+        "data.dvc",
+        "data/README.md",
+        "settings.ini",
+        "pyproject.toml",
+    ),
     *("Makefile", "constraints.txt", ".gitignore", ".dvcignore", ".dvc/config", ".dvc/.gitignore"),
 ]
 TINY_RESNET = {"backbone": "test_resnet", "pretrained": False, "image_size": 64}
@@ -29,7 +37,7 @@ def read_yaml(path):
 def tiny(entry, backbone):
     """The values that make a method's entry small. They change its size, and none of its logic."""
     kind = entry["class"].rpartition(".")[2]
-    if kind == "Ensemble":
+    if kind in ("Ensemble", "Ssdg"):
         return TINY_RESNET
     if kind == "Colour":
         return {}

@@ -14,6 +14,8 @@ from tffas.methods.clip import Clip
 from tffas.methods.colour import Colour
 from tffas.methods.ensemble import Ensemble
 from tffas.methods.flip import Flip
+from tffas.methods.gdfas import GdFas
+from tffas.methods.ssdg import Ssdg
 from tffas.methods.tffas import TfFas
 from tffas.methods.vit import Block
 from tffas.text.prompts import load_prompts
@@ -32,6 +34,8 @@ METHODS = {
     "flip": (Flip, "paper", {}),
     "clip": (Clip, "paper", {}),
     "ensemble": (Ensemble, "paper", {}),
+    "ssdg": (Ssdg, "paper", {}),
+    "gdfas": (GdFas, "paper", {}),
     "colour": (Colour, "compact", {}),
 }
 
@@ -49,7 +53,7 @@ def trainer(sources, tiny_backbone, monkeypatch):
     def build(name):
         kind, recipe, changes = METHODS[name]
         changes = changes | {"steps": 4, "score_every": 2, "batch": 1, "precision": "fp32"}
-        if kind is Ensemble:
+        if kind in (Ensemble, Ssdg):
             changes |= {"backbone": "test_resnet", "pretrained": False, "image_size": 64}
         elif kind is not Colour:
             changes |= {"backbone": tiny_backbone} | ({} if kind is Clip else {"simclr_width": 8})
@@ -141,7 +145,7 @@ def test_compiling_needs_a_recent_gpu(capability, expected, monkeypatch):
 def test_losses_outlive_the_buffers_that_a_graph_reuses(trainer):
     made = trainer("colour")
     buffer = torch.zeros((), requires_grad=True)
-    made.losses = lambda batch: {"only": buffer}
+    made.losses = lambda *picked: {"only": buffer}
     kept = made.step(0)
     buffer.data.fill_(1)
     assert kept["only"] == 0

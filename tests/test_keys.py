@@ -13,9 +13,7 @@ import torchvision
 from project import CHECKOUT
 from torch import nn
 
-from tffas.core.errors import UserError
 from tffas.text import describe as describing
-from tffas.text.backbone import CONFIG, clip_shape
 from tffas.training.inputs import features_folder
 
 # Prints the fingerprint of each entry's run, by the package in the current folder.
@@ -24,7 +22,8 @@ import json, sys, tempfile
 from pathlib import Path
 from tffas.pipeline.grid import resolve_method
 from tffas.training.run import Run
-from tffas.training.splits import Protocol, split_faces
+from tffas.training.protocols import Protocol
+from tffas.training.splits import split_faces
 from tffas.training.toy import toy_faces
 
 faces, keys = toy_faces(Path(sys.argv[1]), people=2), {}
@@ -137,13 +136,3 @@ def test_another_instruction_gets_new_captions_and_keeps_the_old(tmp_path, monke
         patch.setattr(describing, "INSTRUCTION", "What is this?")
         assert describing.describe(faces, "llava", file) == {"a": "Asked: What is this?"}
     assert describing.describe(faces, "llava", file) == {"a": "A calm man."}
-
-
-@pytest.mark.parametrize("change", [{"pool_type": "avg"}, {"ls_init_value": 0.1}])
-def test_a_clip_that_our_vit_cannot_follow_is_refused(change, tiny_backbone, tmp_path):
-    folder = shutil.copytree(tiny_backbone, tmp_path / "clip")
-    config = json.loads((folder / CONFIG).read_text())
-    config["model_cfg"]["vision_cfg"] |= change
-    (folder / CONFIG).write_text(json.dumps(config))
-    with pytest.raises(UserError, match=next(iter(change))):
-        clip_shape(str(folder))

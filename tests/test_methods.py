@@ -15,7 +15,7 @@ from tffas.methods.base import Sources
 from tffas.pipeline.grid import resolve_method
 from tffas.text.prompts import load_prompts
 from tffas.training.card import Card
-from tffas.training.config import TrainSettings
+from tffas.training.config import TrainSettings, entries
 from tffas.training.loop import Trainer
 from tffas.training.saving import make_card, restore_method, save_model
 from tffas.training.toy import toy_faces
@@ -24,9 +24,9 @@ PROFILES = {
     name: Profile(name, CHECKOUT).section("train", TrainSettings) for name in ("paper", "demo")
 }
 ENTRIES = {
-    f"{profile}.{name}": settings.entry(name)
+    f"{profile}.{name}": entry
     for profile, settings in PROFILES.items()
-    for name in settings.methods
+    for name, entry in entries(settings).items()
 }
 
 
@@ -104,7 +104,10 @@ def test_each_ablation_changes_the_computation(kind, count, trainer_of, faces):
         ("paper.coop", ["simclr", "anchors.context"]),
         ("paper.club", ["simclr", "anchors.logits", "cedm.estimator"]),
         ("paper.mine", ["simclr", "anchors.logits", "cedm.estimator"]),
-        ("paper.flip", ["simclr", "prompts.tower.clip.transformer", "prompts.tower"]),
+        (
+            "paper.flip",
+            ["simclr", "prompts.tower.clip.transformer", "prompts.tower", "prompts.log_scale"],
+        ),
     ],
 )
 def test_what_learns_beside_the_image_encoder(name, learns, trainer_of):

@@ -7,11 +7,22 @@ import re
 import signal
 import subprocess
 import time
+from itertools import product
 
 import nbformat
 import pandas as pd
 import pytest
-from miniatures import write_miniatures
+from footage import photo
+from miniatures import (
+    oulu_items,
+    picture,
+    write_image,
+    write_miniatures,
+    write_siw,
+    write_video,
+    write_wcs,
+)
+from models import save, spoof
 from project import Project, read_yaml, stages_run
 from test_captions import write_tiny_llava
 
@@ -44,13 +55,18 @@ def demo(tmp_path_factory, tiny_backbone):
     """A finished demo. Each test leaves it finished, so they may run in any order."""
     project = tiny_demo(tmp_path_factory.mktemp("demo"), tiny_backbone, ["tffas", "colour"])
     project.printed = project.make("repro")
+    project.status = project.run("git", "status", "--porcelain")
+    project.run(
+        "git", "update-index", "--no-assume-unchanged", "dvc.lock"
+    )  # as who commits it does
     project.commit()
     return project
 
 
 def test_the_demo_ends_in_a_report(demo):
     assert stages_run(demo.printed) == set(read_yaml(demo.root / "dvc.yaml")["stages"])
-    assert not re.search("Warning|Traceback", demo.printed)
+    assert not re.search("Warning|Traceback", demo.printed) and demo.status == ""
+    assert any(demo.outputs.glob("runs/tffas*/curves/*tfevents*"))
     results = demo.results()
     assert results.method.tolist() == ["tffas", "colour"]
     assert results[METRICS].stack().between(0, 100).all()
@@ -112,6 +128,39 @@ def test_going_back_from_an_experiment_restores_the_report_with_the_metrics(demo
     demo.commit()
 
 
+def test_a_sweep_a_shared_training_and_a_later_target_in_a_temporary_copy(tmp_path):
+    """On linked data that git does not track."""
+    for camera, person, label in product("abc", range(1, 5), ["live", "replay"]):
+        pixels = photo(4 * "abc".index(camera) + person)
+        save(
+            pixels if label == "live" else spoof(pixels),
+            tmp_path / f"own/{camera}/{label}/{person}/1.png",
+        )
+    project = Project.copy(tmp_path / "project")
+    (project.root / "data/own").symlink_to(tmp_path / "own")
+    colour = {"class": "tffas.methods.colour.Colour", "recipe": "compact", "steps": 30}
+    sweep = {"sweep": {"learning_rate": [1e-9, 0.05]}}
+    train = {"methods": {"colour": colour | sweep}, "keep_weights": {"methods": ["colour"]}}
+    train["protocols"] = {"b": {"sources": ["a"], "target": "b"}}
+    project.set({"profile": "own", "own.train": train})
+    project.commit()
+    project.run("dvc", "exp", "run", "--temp")
+    assert len(project.finished_runs()) == 2
+
+    project.set({"own.train.protocols.c": {"sources": ["a"], "target": "c"}})
+    printed = project.make("repro")
+    results = project.results()
+    assert (
+        "4 runs, of which 2 are finished" in printed
+        and "colour@" not in printed.partition("to do")[2]
+    )
+    assert results.groupby("learning_rate").training.nunique().tolist() == [1, 1]
+    assert results.query("method == 'colour'").learning_rate.tolist() == [0.05, 0.05]
+    page = (project.outputs / "report/report.html").read_text()
+    assert "scored only at its last checkpoint" in page and "4 of the tested people also" in page
+    assert max(map(len, project.make("experiments").splitlines())) < 160
+
+
 def edit_notebook(project, name, old, new):
     path = project.root / "nbs" / name
     notebook = nbformat.read(path, 4)
@@ -128,7 +177,7 @@ def test_an_edited_notebook_reruns_what_uses_it_and_a_comment_retrains_nothing(d
     assert "for a change in tffas.methods.colour.ColourAndSharpness" in printed
     ran = stages_run(printed)
     assert ran == {"export", "scan", *AFTER_A_RECIPE}
-    assert "# A remark." in (demo.root / "tffas.methods.cedm.py").read_text()
+    assert "# A remark." in (demo.root / "tffas/methods/cedm.py").read_text()
     after = demo.finished_runs()
     assert before.items() < after.items()
     assert [name.split("_")[0] for name in after.keys() - before] == ["colour"]
@@ -188,6 +237,12 @@ def test_ten_kills_change_no_result(tmp_path, tiny_backbone):
         tiny_demo(tmp_path / name, tiny_backbone, ["tffas", "ensemble", "colour"], steps=40)
         for name in ("unbroken", "broken")
     )
+    two = {
+        name: {"sources": ["phone", "kiosk"], "target": name[3:]}
+        for name in ("to-webcam", "to-laptop")
+    }
+    for project in (unbroken, broken):
+        project.set({"demo.train.protocols": two})
     for project in (unbroken, broken):  # so that runs this short are resumed too
         edit_notebook(project, "api/training/loop.ipynb", "SAVES = 60.0", "SAVES = 0.0")
     began = time.monotonic()
@@ -200,7 +255,7 @@ def test_ten_kills_change_no_result(tmp_path, tiny_backbone):
     signs += ["Running stage 'evaluate'", "Running stage 'report'"]
     for number in range(10):
         kill_repro(broken, signs[number:], delay=chance.uniform(0, seconds / 30))
-        resumed |= any(broken.outputs.glob("runs/*/checkpoint.safetensors"))
+        resumed |= any(broken.outputs.glob("runs/*/checkpoint*.safetensors"))
     assert resumed
     broken.run("dvc", "repro")
     for name in [
@@ -220,16 +275,16 @@ def miniatures(tmp_path_factory):
     return folder
 
 
-def tiny_paper(root, backbone, datasets):
+def tiny_paper(root, backbone, datasets, profile="paper"):
     """The profile with smaller models, fewer steps and one seed, on linked datasets."""
     project = Project.copy(root)
-    project.shrink("paper", backbone)
+    project.shrink(profile, backbone)
     project.set(
         {
-            "paper.caption.model": write_tiny_llava(root / "outputs/llava"),
-            "paper.caption.max_new_tokens": 12,
-            "paper.plan.timed_steps": 1,
-            "paper.scan.skip_missing_files": True,
+            f"{profile}.caption.model": write_tiny_llava(root / "outputs/llava"),
+            f"{profile}.caption.max_new_tokens": 12,
+            f"{profile}.plan.timed_steps": 1,
+            f"{profile}.scan.skip_missing_files": True,
         }
     )
     for folder in datasets:
@@ -276,7 +331,7 @@ def test_a_slice_of_the_paper_profile_on_the_datasets_that_are_there(
     }
     keep_cells(project, wanted)
     printed = project.run("dvc", "repro")
-    assert re.search(r"3 runs, about .* GB", printed) and "hours" in printed
+    assert re.search(r"3 trainings for 3 runs, about .* GB", printed) and "hours" in printed
     assert "3 of 6 table cells stay empty" in printed
 
     cells = filled_cells(project)
@@ -319,4 +374,43 @@ def test_the_paper_profile_fills_every_table(tmp_path, tiny_backbone, miniatures
     distinct = len(cells.drop_duplicates(["method", "protocol"]))
     planned = pd.read_csv(project.outputs / "plan.csv").runs.sum()
     assert len(cells) > distinct == len(project.finished_runs()) == planned
-    assert len(re.findall(r"run \d+ of \d+", printed)) == distinct
+    trainings = len(re.findall(r"training \d+ of \d+", printed))
+    assert trainings == project.results().training.nunique() == 59
+
+
+@pytest.mark.long
+def test_the_benchmarks_profile_fills_every_table(tmp_path, tiny_backbone, miniatures):
+    def video(path, item):
+        write_video(path, picture("oulu", item, (192, 272)))
+
+    others = [folder for folder in miniatures.iterdir() if folder.name != "oulu-npu"]
+    project, data = tiny_paper(tmp_path, tiny_backbone, others, "benchmarks"), tmp_path / "data"
+    for item in oulu_items():
+        if item.person in (1, 21, 36) and re.search("/[12]_", item.path):
+            video(data / "oulu-npu" / item.path, item)
+    write_siw(
+        data / "siw-mv2", video, {"Paper": ("Print", 2, 1), "Replay": ("Replay", 2, 1)}, (2, 2)
+    )
+    sizes = dict.fromkeys(["cefa", "surf", "wmca"], ((2, 2), (7, 7)))
+    write_wcs(
+        data / "WCS",
+        lambda path, item: write_image(path, picture("msu", item, (224, 224))),
+        sizes,
+        5,
+    )
+    project.set(
+        {
+            f"benchmarks.train.protocols.{name}-5shot.few_shot": 1
+            for name in ("OCI-M", "OMI-C", "OCM-I", "ICM-O")
+        }
+    )
+    project.run("dvc", "repro")
+
+    cells = filled_cells(project)
+    assert cells.groupby("experiment", sort=False).size().tolist() == [16, 8, 4, 4, 8, 8, 8, 6, 6]
+    assert (
+        cells.eer_last.notna().all()
+        and cells[cells.experiment.str.match("oulu")].acer.notna().all()
+    )
+    assert project.table("report/tables/oulu3-metrics.csv").Metric[0] == "ACER"
+    assert "1.83§" in (project.outputs / "report/report.html").read_text()

@@ -15,7 +15,7 @@ from project import CHECKOUT, Project, read_yaml
 
 from tffas.core.errors import UserError
 from tffas.core.settings import Profile
-from tffas.pipeline.stage import SECTIONS, execute
+from tffas.pipeline.stage import SECTIONS, execute, one_kernel
 
 NOTEBOOKS = sorted(
     path.relative_to(CHECKOUT).as_posix()
@@ -86,6 +86,54 @@ def test_each_stage_has_one_parameters_cell_also_after_cleaning(copy):
     for path in (root / name for root in (CHECKOUT, copy.root) for name in STAGE_NOTEBOOKS):
         cells = nbformat.read(path, 4).cells
         assert sum("parameters" in cell.metadata.get("tags", []) for cell in cells) == 1, path
+
+
+def test_notebooks_run_in_our_python_and_a_failed_start_is_tried_again(tmp_path, monkeypatch):
+    from jupyter_client.manager import KernelManager
+
+    spec = tmp_path / "kernels/python3/kernel.json"
+    spec.parent.mkdir(parents=True)
+    spec.write_text(json.dumps({"argv": ["false"], "display_name": "other", "language": "python"}))
+    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path))
+    command, faults = KernelManager.format_kernel_cmd, [["false"]]
+    monkeypatch.setattr(
+        KernelManager,
+        "format_kernel_cmd",
+        lambda *a, **k: faults.pop() if faults else command(*a, **k),
+    )
+    notebook = nbformat.read(CHECKOUT / STAGE_NOTEBOOKS[0], 4)
+    notebook.cells = [nbformat.v4.new_code_cell("import os, sys; print(sys.prefix, os.getpid())")]
+    nbformat.write(notebook, tmp_path / "where.ipynb")
+    with one_kernel():
+        for name in "ab":
+            execute(tmp_path / "where.ipynb", tmp_path / f"{name}.ipynb")
+    [said] = {nbformat.read(tmp_path / f"{n}.ipynb", 4).cells[-1].outputs[0].text for n in "ab"}
+    assert said.split()[0] == sys.prefix and not faults
+
+
+def test_a_gpu_that_cannot_be_used_stops_only_a_profile_that_asks_for_one(
+    tmp_path, monkeypatch, capsys
+):
+    import torch
+
+    from tffas.pipeline.cluster import ClusterSettings
+    from tffas.pipeline.plan import check_device
+
+    if torch.cuda.is_available():
+        pytest.skip("this GPU can be used")
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho Tesla V100, 535.1")
+    (tmp_path / "nvidia-smi").chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    demo, paper = (
+        Profile(n, CHECKOUT).section("cluster", ClusterSettings) for n in ("demo", "paper")
+    )
+    check_device(demo)
+    with pytest.raises(UserError, match=r"cannot use the Tesla V100 with driver 535\.1"):
+        check_device(paper)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    check_device(paper)
+    assert "device: cpu" in capsys.readouterr().err
 
 
 def test_a_parameter_takes_effect_and_a_misspelt_one_stops(copy, tmp_path, monkeypatch):
@@ -161,7 +209,7 @@ def test_a_stage_depends_on_the_code_that_it_uses(stage):
 # ---- Profiles ------------------------------------------------------------------------------------
 
 
-@pytest.mark.parametrize("name", ["demo", "own", "paper"])
+@pytest.mark.parametrize("name", ["demo", "own", "paper", "benchmarks"])
 def test_the_profile_is_whole_and_its_methods_resolve(name):
     from tffas.data.scan import ScanSettings
     from tffas.pipeline.grid import Grid
@@ -182,7 +230,7 @@ def test_the_paper_profile_has_every_published_cell_of_our_methods():
     from tffas.training.config import TrainSettings, cells_table, table_cells
 
     settings = Profile("paper", CHECKOUT).section("train", TrainSettings)
-    cells = table_cells(settings, [])
+    cells = table_cells(settings, pd.DataFrame({"domain": []}))
     ours = set(cells_table(cells)[["paper", "table", "row", "column"]].itertuples(index=False))
     published = pd.read_csv(CHECKOUT / "tffas/evaluation/published.csv", dtype=str)
     is_ablation = ~published.table.isin(["1", "2"]) | (

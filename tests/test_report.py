@@ -177,13 +177,48 @@ def test_ours_stands_beside_the_published_figure(paper):
     ours = pd.read_csv(paper / "results.csv").query("method == 'TF-FAS'").eer_best_on_target
     assert (theirs, best) == ("10.82", f"{ours.min():.2f}")
     assert mean == f"{ours.mean():.2f} ± {ours.std():.2f}"
-    assert "eer_best_on_target" in table.Source.iloc[-2]
+    assert table.Source.iloc[-2] == "ours"
     assert list(table["C→O HTER"][-3:]) == ["4.16", "–", "–"]
 
 
 def test_a_cut_down_experiment_is_flagged_before_any_table(paper):
     top = (paper / "report.html").read_text("utf-8").partition("<table")[0]
     assert "not the published experiment" in top and "other values of steps" in top
+
+
+def opening(outputs, spreads, seeds=2):
+    """The report's first paragraph, for methods whose classes lie so far apart."""
+    make_study(outputs, cells_of("3", spreads, ["C-I", "C-M"]), False, people=30, seeds=seeds)
+    for number, run in enumerate(load_table(outputs / "runs.csv").itertuples()):
+        scores = load_table(outputs / run.folder / "scores.csv")
+        sides = np.where(scores.face.str.contains("live"), 1, -1) * spreads[run.method]
+        scores["100"] = 1 / (1 + np.exp(-np.random.default_rng(number).normal(sides)))
+        write_table(scores, outputs / run.folder / "scores.csv")
+    results = evaluate(outputs)
+    page = write_report(outputs).read_text("utf-8")
+    return re.search("<p.*?>(.*?)</p>", page, re.DOTALL)[1], results.groupby("method").hter.mean()
+
+
+def test_the_report_opens_with_a_clear_winner_and_marks_it(tmp_path):
+    text, hter = opening(tmp_path, {"weak": 0.2, "strong": 1.5, "middling": 0.5})
+    gap = hter["middling"] - hter["strong"]
+    assert text.startswith(
+        f"strong has the lowest average HTER, {hter['strong']:.2f}%: {gap:.2f} points"
+    )
+    assert text.count("below middling. That lead is clear") == 2 and "the 2 seeds" in text
+    latex = (tmp_path / "report/tables/table3-metrics.tex").read_text()
+    assert {line.split(" & ")[1] for line in latex.splitlines() if "textbf" in line} == {"strong"}
+
+
+def test_the_report_calls_a_tie_a_tie(tmp_path):
+    text, _ = opening(tmp_path, {"one": 0.5, "other": 0.5})
+    assert text.count("cannot be told apart") == 2 and "clear" not in text
+
+
+def test_the_report_of_one_method_names_no_winner(tmp_path):
+    text, hter = opening(tmp_path, {"alone": 0.5}, seeds=1)
+    assert text.startswith(f"alone has an average HTER of {hter['alone']:.2f}%, and no other")
+    assert "lowest" not in text
 
 
 def test_misprints_are_shown_as_printed_and_marked(paper):

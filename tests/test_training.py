@@ -24,8 +24,10 @@ from tffas.methods.tffas import TfFas
 from tffas.text.backbone import write_tiny_clip
 from tffas.text.prompts import load_prompts
 from tffas.training import loop
-from tffas.training.run import Run, is_finished, train_run
-from tffas.training.splits import Protocol, split_faces
+from tffas.training.orders import Order, is_finished, train_together
+from tffas.training.protocols import Protocol
+from tffas.training.run import Run
+from tffas.training.splits import split_faces
 from tffas.training.toy import toy_faces
 
 TO_C = Protocol(sources=("a", "b"), target="c")
@@ -61,7 +63,7 @@ def faces(store):
 
 def outcome(run, folder, store):
     """Train, and give every byte that must not depend on how the run went."""
-    train_run(run, folder, store, keep_weights=True)
+    train_together([Order(run, folder, True)], store)
     names = ["scores.csv", "losses.csv", "model/model.safetensors", "model/model.json"]
     return {name: (folder / name).read_bytes() for name in names}
 
@@ -90,7 +92,7 @@ def studies(draw):
                     for frame in range(2)
                 ]
     faces = pd.DataFrame(rows).assign(
-        pick="any", path=pd.col("sample"), aligned=pd.col("face"), kind="image"
+        reader="", pick="any", path=pd.col("sample"), aligned=pd.col("face"), kind="image"
     )
     sources = draw(st.lists(st.sampled_from(domains), min_size=1, unique=True))
     return faces, Protocol(sources=sources, target=draw(st.sampled_from(domains)))
@@ -178,6 +180,18 @@ def test_another_target_gives_the_same_model(tiny_backbone, faces, store, tmp_pa
     assert differing(one, two) == {"scores.csv"}
 
 
+@pytest.mark.parametrize("method", ["tffas", "ensemble"])
+def test_one_training_gives_each_target_the_files_of_its_own(
+    method, tiny_backbone, faces, store, tmp_path
+):
+    run = make_run(method, tiny_backbone, faces)
+    runs = [replace(run, split=replace(run.split, target=run.split.target[at:])) for at in (7, 0)]
+    train_together([Order(each, tmp_path / str(n), True) for n, each in enumerate(runs)], store)
+    for number, each in enumerate(runs):
+        for name, alone in outcome(each, tmp_path / f"alone{number}", store).items():
+            assert (tmp_path / str(number) / name).read_bytes() == alone
+
+
 def test_whatever_changes_the_outcome_changes_the_fingerprint(tiny_backbone, faces, tmp_path):
     other_backbone = write_tiny_clip(tmp_path)
     (path,) = tmp_path.glob("*.safetensors")
@@ -226,7 +240,7 @@ def train_until_killed(method, backbone, store, folder):
         loop.Trainer.step = dying_step
     loop.SECONDS_BETWEEN_SAVES = 0
     run = make_run(method, backbone, toy_faces(Path(store), people=3))
-    train_run(run, Path(folder), Path(store), keep_weights=True)
+    train_together([Order(run, Path(folder), True)], Path(store))
 
 
 @pytest.mark.parametrize("method", ["tffas", "ensemble"])
@@ -259,7 +273,7 @@ def test_a_nan_stops_the_run_and_spoils_nothing(tiny_backbone, faces, store, tmp
         patch.setattr(TfFas, "losses", failing)
         patch.setattr(loop, "SECONDS_BETWEEN_SAVES", 0)
         with pytest.raises(UserError, match="the simclr loss is nan at step 3"):
-            train_run(run, folder, store, keep_weights=True)
+            train_together([Order(run, folder, True)], store)
     assert [path.name for path in folder.iterdir()] == [CHECKPOINT]
     assert not differing(outcome(run, folder, store), outcome(run, tmp_path / "unbroken", store))
 
@@ -286,7 +300,7 @@ class Marker:
 def test_a_foreign_resume_point_is_refused(write, faces, store, tmp_path):
     write(Marker(tmp_path / "marker"), tmp_path / CHECKPOINT)
     with pytest.raises(UserError, match="not a checkpoint of ours"):
-        train_run(make_run("colour", None, faces), tmp_path, store, keep_weights=True)
+        train_together([Order(make_run("colour", None, faces), tmp_path, True)], store)
     assert [path.name for path in tmp_path.iterdir()] == [CHECKPOINT]
 
 

@@ -38,7 +38,7 @@ def _lines(folder: Path, pattern: str) -> list[str]:
     texts = [file.read_text("utf-8-sig") for file in _list_files(folder, pattern)]
     return " ".join(texts).replace("\\", "/").split()
 
-# %% ../../nbs/api/datasets/flip_frames.ipynb #120a5206
+# %% ../../nbs/api/datasets/flip_frames.ipynb #f08cde0a
 def _video_frames(root: Path, listing: Listing, folder: str) -> list[Entry]:
     """The entries of one video dataset; none if it has no frame here."""
     video_set = _VIDEO_SETS[folder]
@@ -50,10 +50,12 @@ def _video_frames(root: Path, listing: Listing, folder: str) -> list[Entry]:
         return []
     for video, first, second in zip(videos, firsts, seconds, strict=True):
         video.file, first.second_frame = first.file, second.file
-    listed = {tail(line, 3) for line in _lines((root / present[0]).parent, f"{folder}_*_shot.txt")}
+    lines = _lines((root / present[0]).parent, f"{folder}_*_shot.txt")
+    listed = {tail(line, 3): f"{place:03}" for place, line in enumerate(lines)}
     chosen = listed or {frame_name(video, video_set).lower() for video in few_shot_videos(videos)}
     for first in firsts:
         first.few_shot = first.name.lower() in chosen
+        first.extra = (first.extra or {}) | {"shot": listed.get(first.name.lower(), "")}
     return [
         replace(second, second_frame=first.file) if first.file and not first.second_frame else first
         for first, second in zip(firsts, seconds, strict=True)

@@ -16,26 +16,36 @@ from pathlib import Path
 from .listing import Listing
 from .samples import Counts, Dataset, Entry, fixed_choice, locate, tail
 
-# %% ../../nbs/api/datasets/official.ipynb #0f1d8285
+# %% ../../nbs/api/datasets/official.ipynb #67ae315d
 def oulu_videos(root: Path, listing: Listing) -> Iterator[Entry]:
     """The catalogue of OULU-NPU."""
     labels = {1: "live", 2: "print", 3: "print", 4: "replay", 5: "replay"}
     for phone, setting, user, kind in product(range(1, 7), range(1, 4), range(1, 56), labels):
         split = "train" if user <= 20 else "dev" if user <= 35 else "test"
         name = f"{split.title()}_files/{phone}_{setting}_{user:02}_{kind}.avi"
-        yield Entry(name, labels[kind], f"{user:02}", split)
+        instrument = str(1 + kind % 2) if kind > 1 else ""
+        extra = {"phone": str(phone), "session": str(setting), "instrument": instrument}
+        extra["attack"] = instrument and f"{labels[kind]}{instrument}"
+        yield Entry(name, labels[kind], f"{user:02}", split, extra=extra)
 
-# %% ../../nbs/api/datasets/official.ipynb #b7fb3dc4
+# %% ../../nbs/api/datasets/official.ipynb #fdf6e35e
 def casia_videos(root: Path, listing: Listing) -> Iterator[Entry]:
     """The catalogue of CASIA-FASD."""
-    stems = {"live": "1 2 HR_1", "print": "3 4 5 6 HR_2 HR_3", "replay": "7 8 HR_4"}
+    stems = {"": "1 2 HR_1", "bent": "3 4 HR_2", "cut": "5 6 HR_3", "replay": "7 8 HR_4"}
     for split, people in [("train", 20), ("test", 30)]:
-        for person, label in product(range(1, people + 1), stems):
-            for stem in stems[label].split():
+        for person, attack in product(range(1, people + 1), stems):
+            label = {"": "live", "replay": "replay"}.get(attack, "print")
+            for stem, camera in zip(stems[attack].split(), ["normal", "low", "high"], strict=True):
                 name = f"{split}_release/{person}/{stem}.avi"
-                yield Entry(name, label, f"{split}-{person}", split)
+                yield Entry(
+                    name,
+                    label,
+                    f"{split}-{person}",
+                    split,
+                    extra={"attack": attack, "camera": camera},
+                )
 
-# %% ../../nbs/api/datasets/official.ipynb #eb6ac628
+# %% ../../nbs/api/datasets/official.ipynb #7faa55ff
 def replay_videos(root: Path, listing: Listing) -> Iterator[Entry]:
     """The catalogue of Replay-Attack, for the clients that have a file here."""
     pattern = re.compile(
@@ -48,12 +58,13 @@ def replay_videos(root: Path, listing: Listing) -> Iterator[Entry]:
         split, who = folder.removesuffix("el"), f"client{client}_session01"
         for take in (1, 2):
             name = f"{folder}/real/{who}_webcam_authenticate_{light}_{take}.mov"
-            yield Entry(name, "live", client, split)
+            yield Entry(name, "live", client, split, extra={"light": light})
         for support, (by, shown) in product(["fixed", "hand"], attacks):
             name = f"{folder}/attack/{support}/attack_{by}_{who}_{shown}_{light}.mov"
-            yield Entry(name, "print" if by == "print" else "replay", client, split)
+            extra = {"attack": by if by == "print" else shown, "support": support, "light": light}
+            yield Entry(name, "print" if by == "print" else "replay", client, split, extra=extra)
 
-# %% ../../nbs/api/datasets/official.ipynb #b219d696
+# %% ../../nbs/api/datasets/official.ipynb #fcfcb5c7
 _MSU_PEOPLE = {
     "train": "02 03 05 06 07 08 09 11 12 21 22 34 53 54 55",
     "test": "01 13 14 23 24 26 28 29 30 32 33 35 36 37 39 42 48 49 50 51",
@@ -70,9 +81,12 @@ def msu_videos(root: Path, listing: Listing) -> Iterator[Entry]:
     attacks = {"printed_photo": "print", "ipad_video": "replay", "iphone_video": "replay"}
     for person, (camera, suffix) in product(splits, [("laptop", "mov"), ("android", "mp4")]):
         who, about = f"client{person:03}_{camera}_SD", (f"{person:03}", splits[person])
-        yield Entry(f"scene01/real/real_{who}_scene01.{suffix}", "live", *about)
+        yield Entry(
+            f"scene01/real/real_{who}_scene01.{suffix}", "live", *about, extra={"camera": camera}
+        )
         for attack, label in attacks.items():
-            yield Entry(f"scene01/attack/attack_{who}_{attack}_scene01.{suffix}", label, *about)
+            name = f"scene01/attack/attack_{who}_{attack}_scene01.{suffix}"
+            yield Entry(name, label, *about, extra={"attack": attack, "camera": camera})
 
 # %% ../../nbs/api/datasets/official.ipynb #aac38e35
 @dataclass(frozen=True)

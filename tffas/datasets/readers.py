@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OWN_LAYOUT', 'recognise', 'absent', 'read_dataset', 'summary', 'check', 'shortfall', 'whole_samples', 'check_text']
 
-# %% ../../nbs/api/datasets/readers.ipynb #56db21d8
+# %% ../../nbs/api/datasets/readers.ipynb #e6a57859
 import re
 from collections import Counter
 from pathlib import Path
@@ -15,6 +15,7 @@ import pandas as pd
 
 from ..core.errors import UserError
 from .flip_frames import CELEB_FRAME, read_flip_frames
+from .listed import read_siw, read_wcs, read_with
 from .listing import Listing, list_folder, shared_folders, some_of
 from .official import CASIA, MSU, OULU, REPLAY
 from .samples import AbsentDataset, Dataset, tail
@@ -22,7 +23,7 @@ from .stills import read_celeba, read_nuaa
 from .table import read_csv
 from .tree import read_tree
 
-# %% ../../nbs/api/datasets/readers.ipynb #a90998ea
+# %% ../../nbs/api/datasets/readers.ipynb #a996974d
 _SIGNS = {
     OULU.reader: r"(^|(^|/)(train|dev|test)[^/]*/)\d_\d_\d\d_\d\.avi$",
     CASIA.reader: r"(^|/)(train|test)_release/\d+/(hr_)?\d\.avi$",
@@ -30,6 +31,7 @@ _SIGNS = {
     MSU.reader: r"(^|scene01/)(real|attack)/\w+_client\d+_\w+_scene01\.(mov|mp4)$",
     "celeba-spoof": r"(^|/)(train|test)/\d+/(live|spoof)/\d{6}\.(jpg|png)$",
     "nuaa": r"(^|/)(client|imposter)(raw|face)/\d+/[^/]+$",
+    "flip-wcs": r"(^|/)(cefa|surf|wmca)/(train|test)/(real|fake)/[^/]+$",
     "flip": rf"{CELEB_FRAME.pattern}|(^|/)(train|test)/(real|fake)/"
     r"(\d_\d_\d\d_\d|\d+_(hr_)?\d|\w*client\d{3}_\w+)_frame0\.png$",
 }
@@ -41,7 +43,7 @@ def recognise(files: list[str]) -> list[str]:
     some = [file.lower() for file in files[:: 1 + len(files) // _ENOUGH]]
     return [reader for reader, sign in _SIGNS.items() if any(map(re.compile(sign).search, some))]
 
-# %% ../../nbs/api/datasets/readers.ipynb #44e5ecf8
+# %% ../../nbs/api/datasets/readers.ipynb #3f56cbc7
 OWN_LAYOUT = (
     "[<domain>/]<label>/[<subject>/]<file>, such as kiosk/live/anna/1.jpg and "
     "kiosk/print/anna/2.mp4, or a labels.csv with the columns path,label[,domain,subject]"
@@ -52,6 +54,7 @@ _HOMES = {
     "replay-attack": "https://www.idiap.ch/en/dataset/replayattack",
     "msu-mfsd": "https://sites.google.com/site/huhanhomepage/download/",
     "celeba-spoof": "https://github.com/ZhangYuanhan-AI/CelebA-Spoof",
+    "siw-mv2": "https://github.com/CHELSEA234/Multi-domain-learning-FAS",
     "nuaa": "https://parnec.nuaa.edu.cn/_upload/tpl/02/db/731/template731/pages/xtan/"
     "NUAAImposterDB_download.html",
 }
@@ -69,11 +72,13 @@ def absent(path: Path) -> AbsentDataset:
         cure = f"Apply for it at {home} and unpack it there, or link it: ln -s FOLDER {path}"
     elif "MCIO" in path.parts:
         cure = "Expected FLIP's MCIO/frame/<domain>/<split>/<real or fake>/<video>_frame0.png"
+    elif path.name == "WCS":
+        cure = "Expected FLIP's WCS/frame/<cefa, surf or wmca>/ and WCS/txt/"
     else:
         cure = f"Expected {OWN_LAYOUT}"
     return AbsentDataset(f"{path} {cause}. {cure}")
 
-# %% ../../nbs/api/datasets/readers.ipynb #3dd31075
+# %% ../../nbs/api/datasets/readers.ipynb #52b597a1
 def _read_folder(
     root: Path, listing: Listing, name: str | None, subset: int | None, live: str | None
 ) -> Dataset:
@@ -88,6 +93,10 @@ def _read_folder(
     if garbled := next(filter(re.compile(r"[\udc80-\udcff]").search, listing.media), None):
         raise UserError(f"{root}: the name {garbled!a} is not UTF-8; rename it")
     match recognise(listing.media):
+        case [] if any(tail(file, 1) == "trainlist_live.txt" for file in listing.others):
+            return read_siw(root, listing, name or "SiW")
+        case ["flip-wcs"]:
+            return read_wcs(root, listing, name or "WCS")
         case []:
             return read_tree(root, listing, name or "own", live)
         case ["celeba-spoof"]:
@@ -110,10 +119,13 @@ def read_dataset(
     name: str | None = None,  # its domain, unless it brings its own; by default O, C… or "own"
     celeba_subset: int | None = None,  # of CelebA-Spoof, so many training images for each side
     live_label: str | None = None,  # needed where the labels are numbers
+    reader: str | None = None,  # the dotted path of a function of your own
 ) -> Dataset:
     """Recognise the layout under `path` and read it."""
     path = Path(path).expanduser()
-    if path.is_dir():
+    if path.is_dir() and reader:
+        dataset = read_with(reader, path, list_folder(path), name or "own")
+    elif path.is_dir():
         dataset = _read_folder(path, list_folder(path), name, celeba_subset, live_label)
     elif path.exists():
         dataset = read_csv(path, name or "own", [], live_label)

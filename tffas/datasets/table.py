@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_csv']
 
-# %% ../../nbs/api/datasets/table.ipynb #4b9f4595
+# %% ../../nbs/api/datasets/table.ipynb #696b36e2
 import posixpath
 import re
 from pathlib import Path
@@ -17,36 +17,9 @@ from ..core.errors import UserError
 from ..core.names import LABELS, canonical_label, canonical_split, named_labels
 from ..core.sheets import read_sheet, read_text
 from .listing import media_kind
-from .samples import COLUMNS, Dataset, Entry
+from .samples import Dataset, Entry, own_column
 
-# %% ../../nbs/api/datasets/table.ipynb #e0b81b07
-_TAKEN = {
-    *COLUMNS,
-    "face",
-    "frame",
-    "pick",
-    "trains",
-    "aligned",
-    "wide",
-    "tight",
-    "depth",
-    "caption",
-}
-_TAKEN |= {
-    "size",
-    "brightness",
-    "sharpness",
-    "colour",
-    "part",
-    "seed",
-    "step",
-    "score",
-    "weight",
-    "kept",
-}
-_TAKEN |= {"file", "look", "content_all", "content_face", "content_environment"}
-
-
+# %% ../../nbs/api/datasets/table.ipynb #c7b78343
 def _entry(row: dict[str, str], label: str | None) -> Entry:
     path, said, split = row.pop("path"), row.pop("label"), row.pop("split", "")
     if not label:
@@ -62,7 +35,7 @@ def _entry(row: dict[str, str], label: str | None) -> Entry:
         raise UserError(f"the domain '{row['domain']}' holds a slash; rename it")
     # An accent can be stored in two ways, which must not make two people of one.
     subject, domain = (normalize("NFC", row.pop(key, "")) for key in ("subject", "domain"))
-    extra = {f"own_{key}" if key in _TAKEN or key.isdecimal() else key: row[key] for key in row}
+    extra = {own_column(key): row[key] for key in row}
     extra.setdefault("attack", "" if label == "live" else label if canonical_label(said) else said)
     name = posixpath.normpath(path.replace("\\", "/"))
     return Entry(name, label, subject, canonical_split(split), domain, extra=extra)

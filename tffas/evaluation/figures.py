@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_PANELS', 'Drawn', 'SavedFigure', 'write_figures']
 
-# %% ../../nbs/api/evaluation/figures.ipynb #6ddaccd7
+# %% ../../nbs/api/evaluation/figures.ipynb #1e018f91
 import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,20 +17,22 @@ import pandas as pd
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from PIL import Image
 
+from .comparison import column_title
 from .plots import draw_features, draw_roc, draw_scores, draw_steps, panels
 from .runs import look_up
 from .study import Study
 from .tables import SIMULATED, file_name
 
-# %% ../../nbs/api/evaluation/figures.ipynb #117091c8
+# %% ../../nbs/api/evaluation/figures.ipynb #a6b98011
 MOST_PANELS = 6
 Drawn = tuple[str, str, Figure]  # name, caption, figure
 
 
 def _grid(cells: pd.DataFrame, draw: Callable[[Axes, Any], None]) -> Figure:
     places = [(row, column) for row in cells.row.unique() for column in cells.column.unique()]
-    titles = [textwrap.fill(f"{row}, {column}", 32) for row, column in places]
+    titles = [textwrap.fill(f"{row}, {column_title(column)}", 32) for row, column in places]
     figure, axes = panels(titles, cells.column.nunique(), height=2.2)
     filled = {(cell.row, cell.column): cell for cell in cells.itertuples()}
     for panel, place in zip(axes, places, strict=True):
@@ -40,10 +42,10 @@ def _grid(cells: pd.DataFrame, draw: Callable[[Axes, Any], None]) -> Figure:
             panel.remove()
     return figure
 
-# %% ../../nbs/api/evaluation/figures.ipynb #e4ed3f29
+# %% ../../nbs/api/evaluation/figures.ipynb #78ef7238
 def _curves(study: Study, cells: pd.DataFrame) -> Iterator[Drawn]:
     columns = list(cells.column.unique())
-    figure, axes = panels(columns, len(columns), height=2.9)
+    figure, axes = panels(list(map(column_title, columns)), len(columns), height=2.9)
     for panel, column in zip(axes, columns, strict=True):
         own = cells[cells.column == column]
         scores = {cell.row: study.scores(cell.run) for cell in own.itertuples()}
@@ -71,12 +73,12 @@ def _curves(study: Study, cells: pd.DataFrame) -> Iterator[Drawn]:
 
     yield (
         "checkpoints",
-        "The equal error rate at each checkpoint. The target's curve ends at eer_last and its "
-        "lowest point is eer_best_on_target; training never sees it.",
+        "The target's equal error rate at each checkpoint, which training never sees. The dot is "
+        "that of source validation, at the end.",
         _grid(cells, draw_errors),
     )
 
-# %% ../../nbs/api/evaluation/figures.ipynb #30c9f71d
+# %% ../../nbs/api/evaluation/figures.ipynb #f55726f4
 def _features(study: Study, cells: pd.DataFrame) -> Iterator[Drawn]:
     cells = cells[[(study.outputs / folder / "embedding.npz").exists() for folder in cells.folder]]
     if cells.empty:
@@ -93,13 +95,13 @@ def _features(study: Study, cells: pd.DataFrame) -> Iterator[Drawn]:
     for panel, (features, faces) in zip(axes, maps.values(), strict=True):
         draw_features(panel, features, faces)
     caption = (
-        f"t-SNE of the features under {column}; dots are source faces and crosses the target's. "
-        "Image features should part the classes. Content features come from the captions, "
-        "and should not."
+        f"t-SNE of the features, {column_title(column)}; dots are source faces and crosses the "
+        "target's. Image features should part the classes. Content features come from the "
+        "captions, and should not."
     )
     yield "tsne", caption, figure
 
-# %% ../../nbs/api/evaluation/figures.ipynb #4479bc05
+# %% ../../nbs/api/evaluation/figures.ipynb #61089ab9
 @dataclass(frozen=True)
 class SavedFigure:
     """A saved figure."""
@@ -132,6 +134,8 @@ def write_figures(
                 pictures.append(SavedFigure(f"{folder.name}/{file}", caption))
     for cell in cells.drop_duplicates("method").itertuples():
         for path in sorted((study.outputs / cell.folder / "figures").glob("*.png")):
-            caption = f"{cell.row} under {cell.column}: {path.stem.replace('_', ' ')}."
+            with Image.open(path) as picture:
+                about = picture.info.get("Description") or path.stem.replace("_", " ") + "."
+            caption = f"{cell.row}, {column_title(cell.column)}: {about}"
             pictures.append(SavedFigure(f"../{cell.folder}/figures/{path.name}", caption, True))
     return pictures

@@ -21,7 +21,7 @@ from sklearn.manifold import TSNE
 from ..core.names import LABELS
 from .metrics import auc, roc
 
-# %% ../../nbs/api/evaluation/plots.ipynb #a2f71848
+# %% ../../nbs/api/evaluation/plots.ipynb #01a48db6
 _PALETTE = ["#0072b2", "#e69f00", "#cc79a7", "#009e73", "#56b4e9", "#666666", "#d55e00"]
 _CLASS_COLOURS = dict(zip(LABELS, _PALETTE, strict=True))
 
@@ -70,11 +70,13 @@ def draw_scores(panel: Axes, samples: pd.DataFrame, threshold: float) -> None:
         shares, colour = 100 * counts / len(scores), _CLASS_COLOURS[label]
         panel.stairs(shares, edges, fill=True, alpha=0.55, color=colour, label=label)
     if not math.isnan(threshold):
-        panel.axvline(threshold, color="black", linestyle="--", linewidth=1, label="threshold")
-    panel.set_ylim(top=1.3 * panel.get_ylim()[1])  # room for the legend
+        panel.axvline(
+            threshold, color="black", linestyle="--", linewidth=1, ymax=0.72, label="threshold"
+        )
+    panel.set_ylim(top=1.35 * panel.get_ylim()[1])  # room for the legend, above bars and line
     _finish(panel, "P(live)", "share of the class (%)", "no scores", loc="upper center", ncols=2)
 
-# %% ../../nbs/api/evaluation/plots.ipynb #75e5161e
+# %% ../../nbs/api/evaluation/plots.ipynb #8c9ff4fb
 def draw_steps(
     panel: Axes,
     curves: pd.DataFrame,  # indexed by step, one column for each line
@@ -86,7 +88,7 @@ def draw_steps(
     steps = curves.index.to_series().groupby(stretch).max()
     for place, (name, values) in enumerate(curves.groupby(stretch).mean().items()):
         if values.notna().any():
-            marker = "." if len(steps) <= 20 else ""
+            marker = "o" if values.count() == 1 else "." * (len(steps) <= 20)
             panel.plot(steps, values, color=f"C{place}", marker=marker, linewidth=1.2, label=name)
     panel.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     _finish(panel, "step", unit, "not trained")

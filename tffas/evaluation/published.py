@@ -5,14 +5,16 @@
 # %% auto #0
 __all__ = ['Line', 'published', 'paper_table']
 
-# %% ../../nbs/api/evaluation/published.ipynb #257fef1a
+# %% ../../nbs/api/evaluation/published.ipynb #51ca6eda
 from collections.abc import Iterator
 from decimal import ROUND_HALF_UP, Decimal
 from importlib.resources import files
+from itertools import chain
 
 import pandas as pd
 
-from .tables import DASH, Comparison, Table, averaged, mean_and_spread, number
+from .comparison import Comparison, averaged
+from .tables import DASH, Table, best_cells, mean_and_spread, number
 
 # %% ../../nbs/api/evaluation/published.ipynb #3e7d75b1
 def published(paper: str, table: str) -> pd.DataFrame:
@@ -50,14 +52,19 @@ _MISPRINTS = {  # paper, table, row: the cells as printed, and what is wrong
     ),
 }
 
-# %% ../../nbs/api/evaluation/published.ipynb #c4f84a2b
+# %% ../../nbs/api/evaluation/published.ipynb #810ea181
 Line = dict[tuple[str, str], str]
 
 
 def _published_line(figures: pd.DataFrame, columns: list[str]) -> Line:
-    figures = figures[figures.protocol.isin(columns)]
+    average, figures = (
+        figures.hter[figures.protocol == "Avg."],
+        figures[figures.protocol.isin(columns)],
+    )
     line = {(cell.protocol, "hter"): cell.hter for cell in figures.itertuples()}
     line |= {(cell.protocol, "auc"): cell.auc for cell in figures.itertuples()}
+    if len(average) and len(columns) == 4:
+        line["Avg.", "hter"] = f"{average.item()}§"
     if len(figures):
         mean = sum(map(Decimal, figures.hter), Decimal()) / len(figures)
         partial = f" ({len(figures)} of {len(columns)})" if len(figures) < len(columns) else ""
@@ -75,16 +82,17 @@ def _our_lines(experiment: Comparison, row: str) -> Iterator[tuple[str, Line]]:
         for metric, values in [("hter", errors[column]), ("auc", areas[column])]:
             mean[column, metric] = mean_and_spread(values)
             best[column, metric] = number(values[seed])
-    yield "ours, eer_best_on_target", mean
+    yield "ours", mean
     if len(errors) > 1:
         yield "ours, its best seed", best
 
-# %% ../../nbs/api/evaluation/published.ipynb #3613d51d
+# %% ../../nbs/api/evaluation/published.ipynb #8934d85c
 _NOTE = (
-    "In percent. Under HTER, our rows give eer_best_on_target, the target's equal error rate at "
+    "In percent. Under HTER, our rows give the target's equal error rate at "
     "the checkpoint that is best on the target, with the AUC there: the convention of this line "
     "of work, which no deployed system can match. ± is the standard deviation over seeds; the best "
     "seed is chosen for each protocol. Averages are recomputed from the cells. A dash: no figure."
+    " The best is in bold."
 )
 
 
@@ -99,7 +107,12 @@ def paper_table(experiment: Comparison) -> Table | None:
     keys.append(("Avg.", "hter"))
     parts, ticks = _TICKS.get((paper, table), ([], {}))
     others = [row for row in figures.method.unique() if row not in experiment.rows]
-    rows, notes = [], [_NOTE]
+    rows, notes = (
+        [],
+        [_NOTE]
+        + ["§ The average over the four protocols, from its own paper."]
+        * int((figures.protocol == "Avg.").any()),
+    )
     for row in [*others, *experiment.rows]:
         misprinted, note = _MISPRINTS.get((paper, table, row), ({}, ""))
         notes += [note] * bool(note)
@@ -113,4 +126,7 @@ def paper_table(experiment: Comparison) -> Table | None:
     columns = [("", name) for name in ["Method", *parts, "Source"]]
     columns += [(column.replace("-", "→"), metric.upper()) for column, metric in keys]
     heading = experiment.heading("published", "beside the published figures")
-    return Table(*heading, columns, rows, len(parts) + 2, notes)
+    stubs = len(parts) + 2
+    among = [y for y, cells in enumerate(rows) if "best seed" not in cells[stubs - 1]]
+    marks = (best_cells(rows, among, x, key[1] == "auc") for x, key in enumerate(keys, stubs))
+    return Table(*heading, columns, rows, stubs, notes, set(chain.from_iterable(marks)))

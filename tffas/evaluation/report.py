@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['write_report']
 
-# %% ../../nbs/api/evaluation/report.ipynb #b32b5367
+# %% ../../nbs/api/evaluation/report.ipynb #2665ccd7
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +18,19 @@ from tqdm import tqdm
 from ..core.files import atomic, read_json
 from ..core.names import LABELS
 from ..core.sheets import load_table, write_sheet
-from .figures import MOST_PANELS, write_figures
-from .published import paper_table
-from .study import Study
-from tffas.evaluation.tables import (
-    SIMULATED,
+from tffas.evaluation.comparison import (
     Comparison,
-    Table,
-    file_name,
+    column_title,
     main_table,
     paired_table,
+    resampled,
     seed_table,
 )
+from .figures import MOST_PANELS, write_figures
+from .findings import findings
+from .published import paper_table
+from .study import Study
+from .tables import SIMULATED, Table, file_name
 
 # %% ../../nbs/api/evaluation/report.ipynb #c9da0b49
 def _table(study: Study, name: str, title: str, frame: pd.DataFrame, stubs: int) -> Table:
@@ -73,7 +75,7 @@ def _data_section(study: Study, folder: Path) -> dict[str, Any]:
         "left_out": [f"{one.sample} ({one.label}): {one.reason}" for one in left_out.itertuples()],
     }
 
-# %% ../../nbs/api/evaluation/report.ipynb #51d4faf7
+# %% ../../nbs/api/evaluation/report.ipynb #52cdf774
 def _ran_on(record: dict[str, Any]) -> str:
     facts = record.get("environment", {"commit": "not recorded"})
     return ", ".join(f"{name} {value}" for name, value in facts.items())
@@ -106,7 +108,7 @@ def _departures(study: Study) -> list[str]:
             notes.append(f"{cell.method} was trained with other values of {', '.join(changed)}")
     return notes if len(compared) and not study.simulated else []
 
-
+# %% ../../nbs/api/evaluation/report.ipynb #64d18817
 def _kept_prompts(study: Study, folder: Path) -> list[dict[str, Any]]:
     listings = []
     for cell in study.featured.drop_duplicates("method").itertuples():
@@ -122,20 +124,43 @@ def _kept_prompts(study: Study, folder: Path) -> list[dict[str, Any]]:
             listings.append({"cell": cell, "file": file, "classes": classes})
     return listings
 
+# %% ../../nbs/api/evaluation/report.ipynb #5ba5aa3b
+def _protocol_lines(study: Study, experiment: Comparison) -> Iterator[str]:
+    """Each protocol in words, with whatever weakens it."""
+    plain_first = experiment.cells.sort_values(
+        "protocol", key=lambda names: names.str.len(), kind="stable"
+    )
+    for cell in plain_first.drop_duplicates("column").sort_index().itertuples():
+        line = cell.words if cell.column.startswith("to-") else f"{cell.column}: {cell.words}"
+        if shared := int(cell.shared_people):
+            line += f"; {shared} of the tested people also train or validate"
+        yield from [line] * bool(cell.words)
+    folders = dict(zip(study.runs.run, study.runs.folder, strict=True))
+    for run in experiment.runs.drop_duplicates(["row", "column"]).itertuples():
+        if read_json(study.outputs / folders[run.run] / "run.json").get("from_kept_weights"):
+            yield f"{run.row}, {column_title(run.column)}: scored only at its last checkpoint"
+
 
 def _experiment_section(study: Study, cells: pd.DataFrame, folder: Path) -> dict[str, Any]:
     experiment, first = Comparison(cells, study.results, study.simulated), cells.iloc[0]
-    tables = [
-        paper_table(experiment),
-        main_table(experiment),
-        paired_table(experiment, study.scores),
-        seed_table(experiment),
-    ]
+    drawn = resampled(experiment, study.scores)
+    tables = [paper_table(experiment), main_table(experiment)]
+    tables += [paired_table(experiment, drawn), seed_table(experiment)]
     filled = [table for table in tables if table and table.rows]
     for table in filled:
         table.write(folder / "tables", study.data)
-    pictures = write_figures(study, first.experiment, folder / "figures")
-    return {"title": first.title or first.experiment, "tables": filled, "pictures": pictures}
+    return {
+        "title": first.title or first.experiment,
+        "featured": first.experiment in set(study.featured.experiment),
+        "findings": list(findings(experiment, drawn)),
+        "protocols": list(_protocol_lines(study, experiment)),
+        "rows": cells.drop_duplicates("row")
+        .query("about != ''")[["row", "about"]]
+        .to_numpy()
+        .tolist(),
+        "tables": filled,
+        "pictures": write_figures(study, first.experiment, folder / "figures"),
+    }
 
 # %% ../../nbs/api/evaluation/report.ipynb #c967bb3d
 def write_report(

@@ -15,7 +15,7 @@ from ..core.errors import UserError
 from .intervals import interval
 from .metrics import THRESHOLD_RULES, auc, equal_errors, rates_at, tpr_at_fpr
 
-# %% ../../nbs/api/evaluation/runs.ipynb #336d2c63
+# %% ../../nbs/api/evaluation/runs.ipynb #7a11bea4
 def look_up(
     faces: pd.DataFrame,  # indexed by face, each once
     wanted: pd.Series,
@@ -33,13 +33,14 @@ def by_sample(
 ) -> tuple[pd.DataFrame, pd.DataFrame]:  # sample, subject, label; scores by rising step
     """The samples that these frames belong to, and their mean scores."""
     scores = frames.drop(columns=["part", "face"]).rename(columns=int).sort_index(axis=1)
+    scores = scores.loc[:, scores.notna().any() | (scores.columns == scores.columns[-1])]
     if scores.isna().any(axis=None):
         raise UserError("some scores are missing; delete the run and train again")
     owners = look_up(faces, frames.face)[["sample", "subject", "label"]]
     means = scores.groupby(owners["sample"].to_numpy(), sort=False).mean()
     return owners.drop_duplicates("sample").reset_index(drop=True), means.reset_index(drop=True)
 
-# %% ../../nbs/api/evaluation/runs.ipynb #5f6299cc
+# %% ../../nbs/api/evaluation/runs.ipynb #2e9e5683
 @dataclass(frozen=True)
 class Judged:
     """What is kept of one run."""
@@ -63,7 +64,8 @@ def judge(frames: pd.DataFrame, faces: pd.DataFrame, rule: str = "equal errors")
     held_out, held_scores = by_sample(frames[frames.part == "validation"], faces)
     threshold = THRESHOLD_RULES[rule](held_out.label == "live", held_scores[last])
     if not math.isnan(threshold):
-        curve["validation"] = equal_errors(held_out.label == "live", held_scores.to_numpy().T)[0]
+        own = equal_errors(held_out.label == "live", held_scores.to_numpy().T)[0]
+        curve["validation"] = curve.step.map(dict(zip(held_scores, own, strict=True)))
 
     rates = rates_at(target.label, target.score, threshold)
     numbers = {

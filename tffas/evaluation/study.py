@@ -15,7 +15,7 @@ import pandas as pd
 from ..core.files import read_json
 from ..core.sheets import load_table
 
-# %% ../../nbs/api/evaluation/study.ipynb #d82ccab9
+# %% ../../nbs/api/evaluation/study.ipynb #db1b759d
 MAIN_METRICS = ["hter", "eer_last", "eer_best_on_target", "auc"]
 
 
@@ -42,14 +42,17 @@ class Study:
 
     @cached_property
     def runs(self) -> pd.DataFrame:
-        """Method, protocol, seed, folder, and in `run` the folder as a file name."""
+        """Method, protocol, seed, folder, training, and in `run` the folder as a file name."""
         runs = load_table(self.outputs / "runs.csv")
-        return runs.assign(run=runs.folder.str.removeprefix("runs/").str.replace("/", "-"))
+        names = runs.folder.str.removeprefix("runs/").str.replace("/", "-")
+        return runs.assign(run=names, training=runs.get("training", names))
 
     @cached_property
     def cells(self) -> pd.DataFrame:
         """The layout of the tables."""
-        return load_table(self.outputs / "cells.csv")
+        cells = load_table(self.outputs / "cells.csv")
+        lacking = {"metrics": "", "words": "", "about": "", "shared_people": "0"}  # in format 1
+        return cells.assign(**{name: value for name, value in lacking.items() if name not in cells})
 
     @cached_property
     def featured(self) -> pd.DataFrame:
@@ -62,7 +65,7 @@ class Study:
     def results(self) -> pd.DataFrame:
         """What `evaluate` returned."""
         path = self.outputs / "evaluation" / "results.csv"
-        text = ["method", "protocol", "run", "data"]
+        text = [*self.runs.columns.drop("seed"), "data"]
         return load_table(path, pd.read_csv(path, nrows=0).columns.difference(text))
 
     def scores(self, run: str) -> pd.DataFrame:

@@ -29,7 +29,7 @@ class LowRank(nn.Module):
     def forward(self, weight: Tensor) -> Tensor:
         return weight + self.up @ self.down
 
-# %% ../../nbs/api/methods/adapters.ipynb #0f5feeec
+# %% ../../nbs/api/methods/adapters.ipynb #d94caceb
 _ADAPTED = re.compile(r"(^|\.)(in_proj_weight|(qkv|c_fc|fc1)\.weight)$")
 
 
@@ -38,7 +38,9 @@ def add_adapters(network: nn.Module, rank: int) -> None:
     weights = dict(network.requires_grad_(False).named_parameters())
     names = [name for name in weights if _ADAPTED.search(name) and weights[name].ndim == 2]
     if not names:
-        raise UserError("adapter_rank needs transformer blocks among the trained layers")
+        raise UserError(
+            "adapter_rank needs transformer blocks that are trained: set trained_blocks"
+        )
     for name in names:
         owner, _, attribute = name.rpartition(".")
         register_parametrization(

@@ -20,7 +20,7 @@ from torch.nn.functional import interpolate
 from ..data.crops import CROP_SIZE
 from .recipe import Recipe
 
-# %% ../../nbs/api/methods/base.ipynb #5f6299cc
+# %% ../../nbs/api/methods/base.ipynb #c98dbbd5
 @dataclass(frozen=True)
 class Sources:
     """The training data."""
@@ -39,6 +39,7 @@ class Batch:
     domains: Tensor  # (B,) positions among the source domains
     rows: Tensor  # (B,) positions in `Sources.faces`
     depth: Tensor | None = None  # (B, 1, h, w) of the main view, if the recipe asks for it
+    progress: Tensor | float = 0.0  # the share of the run's steps that are done
 
 # %% ../../nbs/api/methods/base.ipynb #33995d2c
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ class Method(nn.Module, ABC, Generic[AnyRecipe]):
         """
         return {}
 
-# %% ../../nbs/api/methods/base.ipynb #14738e74
+# %% ../../nbs/api/methods/base.ipynb #aa17d425
 PIXEL_STATISTICS = {  # means, then deviations
     "imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
     "clip": ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)),
@@ -124,10 +125,11 @@ class ScalePixels(nn.Module):
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, statistics: str, size: int = CROP_SIZE) -> None:
+    def __init__(self, statistics: str | Sequence[Sequence[float]], size: int = CROP_SIZE) -> None:
         super().__init__()
         self.size = size
-        mean, deviation = 255 * torch.tensor(PIXEL_STATISTICS[statistics])[..., None, None]
+        values = PIXEL_STATISTICS[statistics] if isinstance(statistics, str) else statistics
+        mean, deviation = 255 * torch.tensor(values)[..., None, None]
         self.register_buffer("mean", mean.clone())
         self.register_buffer("deviation", deviation.clone())
 

@@ -62,12 +62,12 @@ COMPACT: dict[str, Any] = {
     "threshold_rule": "midway",
 }
 
-# %% ../../nbs/api/methods/clip.ipynb #25e92568
+# %% ../../nbs/api/methods/clip.ipynb #8b335bb6
 ClipRecipe = TypeVar("ClipRecipe", bound=EncoderRecipe)
 
 
 class Clip(Method[ClipRecipe]):
-    """CLIP's image encoder, tuned against fixed text features."""
+    """A pretrained image encoder, trained against one prompt for live and one for attack."""
 
     recipes: ClassVar[Mapping[str, Recipe]] = {
         "paper": EncoderRecipe(),
@@ -119,13 +119,18 @@ class Clip(Method[ClipRecipe]):
         """The anchors (K, D) as training has them now."""
         return self.anchors
 
+    def current_scale(self) -> Tensor:
+        """The scale of the cosines, as training has it now."""
+        return self.scale
+
     @torch.no_grad()
     def settle(self) -> None:
         self.anchors.copy_(self.current_anchors())
+        self.scale.copy_(self.current_scale())
 
     def classify(self, features: Tensor, anchors: Tensor, labels: Tensor) -> Tensor:
         """The classification loss of image features."""
-        logits = class_logits(features, anchors, self.scale)
+        logits = class_logits(features, anchors, self.current_scale())
         return classification_loss(logits, self.allowed[labels])
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:

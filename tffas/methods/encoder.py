@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['EncoderRecipe', 'build_encoder', 'load_clip_weights', 'pretrained_features']
 
-# %% ../../nbs/api/methods/encoder.ipynb #49877f88
+# %% ../../nbs/api/methods/encoder.ipynb #d1173093
 import math
 import re
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -29,6 +29,7 @@ from ..core.store import ArrayStore
 from ..data.crops import CropStore
 from .base import ScalePixels
 from .recipe import Recipe
+from .towers import LibraryTower
 from tffas.methods.vit import (
     Block,
     ClipProjection,
@@ -37,9 +38,9 @@ from tffas.methods.vit import (
     NewProjection,
     ReadCopies,
 )
-from ..text.backbone import WEIGHTS, ClipShape, backbone_folder, clip_shape
+from ..text.backbone import WEIGHTS, ClipShape, backbone_folder, clip_of, clip_shape
 
-# %% ../../nbs/api/methods/encoder.ipynb #ea0cb388
+# %% ../../nbs/api/methods/encoder.ipynb #b9c0eb07
 class EncoderRecipe(Recipe):
     """The values of every method that builds on CLIP."""
 
@@ -47,7 +48,7 @@ class EncoderRecipe(Recipe):
     blocks: PositiveInt | None = None  # kept; None keeps all
     trained_blocks: NonNegativeInt | None = None  # None trains all, with the patch embedding
     adapter_rank: NonNegativeInt = 0  # above 0, the trained blocks learn only low-rank adapters
-    image_size: int = Field(default=224, ge=32, le=448)
+    image_size: int = Field(default=224, ge=32, le=1024)
     projection: Literal["clip", "new"] = "clip"
     projection_rank: int | None = Field(default=None, ge=8)  # of a new one; None is full
     head_learning_rate: PositiveFloat | None = None  # of the projection, if not the rest's
@@ -58,6 +59,13 @@ class EncoderRecipe(Recipe):
 
     def resolved(self) -> Self:
         shape = clip_shape(self.backbone)
+        if shape.library:
+            if self.trained_blocks:
+                raise UserError(
+                    f"{self.backbone} is frozen or tuned whole: trained_blocks is 0 or null"
+                )
+            projection = "new" if "timm" in shape.library else self.projection
+            return self.changed(shape=shape, blocks=None, projection=projection)
         if not (self.trained_blocks or 0) <= (self.blocks or shape.layers) <= shape.layers:
             raise UserError(f"need trained_blocks ≤ blocks ≤ {shape.layers} for {self.backbone}")
         if self.image_size % shape.patch_size:
@@ -69,9 +77,22 @@ class EncoderRecipe(Recipe):
         """The backbone's shape."""
         return self.shape or clip_shape(self.backbone)
 
-# %% ../../nbs/api/methods/encoder.ipynb #273ef30a
-def build_encoder(recipe: EncoderRecipe) -> tuple[nn.Sequential, nn.Sequential]:
-    """The stem and the top. CLIP's layers are left empty, for weights to be loaded into."""
+# %% ../../nbs/api/methods/encoder.ipynb #d0776183
+def _new_projection(recipe: EncoderRecipe, width: int) -> nn.Module:
+    size, rank = recipe.tower.embed_dim, recipe.projection_rank
+    return NarrowProjection(width, size, rank) if rank else NewProjection(width, size)
+
+
+def _library_layers(recipe: EncoderRecipe, library: dict[str, Any]) -> list[tuple[str, nn.Module]]:
+    tower = LibraryTower(recipe.tower, recipe.image_size)
+    statistics = (library["mean"], library["std"]) if library["mean"] else "clip"
+    layers = [("pixels", ScalePixels(statistics, recipe.image_size)), ("tower", tower)]
+    if recipe.projection == "new":
+        return [*layers, ("new_projection", _new_projection(recipe, tower.width))]
+    return [*layers, ("projection", nn.Identity())]
+
+
+def _our_layers(recipe: EncoderRecipe) -> list[tuple[str, nn.Module]]:
     shape, own_projection = recipe.tower, recipe.projection == "clip"
     count, size = recipe.blocks or shape.layers, recipe.image_size
     read = 0 if own_projection else min(recipe.read_blocks, count)
@@ -83,20 +104,25 @@ def build_encoder(recipe: EncoderRecipe) -> tuple[nn.Sequential, nn.Sequential]:
     layers: list[tuple[str, nn.Module]] = [("pixels", ScalePixels(recipe.pixels, size))]
     layers += [(name, layer.to_empty(device="cpu")) for name, layer in tower.items()]
     if own_projection:
-        layers += [("projection", ClipProjection(shape))]
-    else:
-        rank = recipe.projection_rank
-        new = NarrowProjection(shape, read, rank) if rank else NewProjection(shape, read)
-        layers += [("read", ReadCopies(read)), ("new_projection", new)]
+        return [*layers, ("projection", ClipProjection(shape))]
+    new = _new_projection(recipe, read * shape.width)
+    return [*layers, ("read", ReadCopies(read)), ("new_projection", new)]
 
+# %% ../../nbs/api/methods/encoder.ipynb #334a2287
+def build_encoder(recipe: EncoderRecipe) -> tuple[nn.Sequential, nn.Sequential]:
+    """The stem and the top. CLIP's layers are left empty, for weights to be loaded into."""
+    library = recipe.tower.library
+    layers = _library_layers(recipe, library) if library else _our_layers(recipe)
     if recipe.trained_blocks is None:
         frozen = 1
+    elif recipe.trained_blocks:
+        frozen = 2 + (recipe.blocks or recipe.tower.layers) - recipe.trained_blocks
     else:
-        frozen = 2 + count - recipe.trained_blocks if recipe.trained_blocks else -1
+        frozen = -1
     stem, top = (nn.Sequential(OrderedDict(part)) for part in (layers[:frozen], layers[frozen:]))
     return stem.requires_grad_(False), top
 
-# %% ../../nbs/api/methods/encoder.ipynb #3f0ad1c9
+# %% ../../nbs/api/methods/encoder.ipynb #34fae2bf
 def _fitted_positions(positions: Tensor, tokens: int) -> Tensor:
     old, new = math.isqrt(len(positions) - 1), math.isqrt(tokens - 1)
     grid = interpolate(positions[1:].float().T.reshape(1, -1, old, old), new, mode="bicubic")
@@ -106,9 +132,12 @@ def _fitted_positions(positions: Tensor, tokens: int) -> Tensor:
 @torch.no_grad()
 def load_clip_weights(backbone: str, *chains: nn.Module) -> float:
     """Copy CLIP's weights into the chains, and return its logit scale."""
+    for tower in (link for chain in chains for link in chain.children()):
+        if isinstance(tower, LibraryTower):
+            tower.load(backbone)
     with safe_open(backbone_folder(backbone) / WEIGHTS, "pt") as weights:
         for name, parameter in (item for chain in chains for item in chain.named_parameters()):
-            if not name.startswith("new_projection"):
+            if not name.startswith(("new_projection", "tower")):
                 theirs = re.sub(r"^(embed|projection)\.", "", name).replace(".c_", ".mlp.c_")
                 theirs = theirs.replace("block", "transformer.resblocks.")
                 tensor = weights.get_tensor(f"visual.{theirs}")
@@ -117,10 +146,12 @@ def load_clip_weights(backbone: str, *chains: nn.Module) -> float:
                 parameter.copy_(tensor.reshape(parameter.shape))
         return float(weights.get_tensor("logit_scale").exp())
 
-# %% ../../nbs/api/methods/encoder.ipynb #e3304913
+# %% ../../nbs/api/methods/encoder.ipynb #366c00bd
 def pretrained_features(crops: Sequence[str], backbone: str, store: Path) -> NDArray[np.float32]:
     """Unit features (N, D) of stored crops, by the unchanged CLIP."""
-    device, recipe = best_device(), EncoderRecipe(backbone=backbone, pixels="clip")
+    device, backbone = best_device(), clip_of(backbone)
+    own = (clip_shape(backbone).library or {}).get("open_clip", {}).get("image_size", 224)
+    recipe = EncoderRecipe(backbone=backbone, pixels="clip", image_size=own)
     key = recipe.tower, uses_bf16(device, "auto"), code_fingerprint(pretrained_features)
     features = ArrayStore(store / "clip" / fingerprint(*key))
 

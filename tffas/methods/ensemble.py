@@ -20,7 +20,7 @@ from .base import Batch, Method, Preview, ScalePixels, Sources
 from .experts import depth_estimator, depth_loss, expert_of, resnet, trunk_of
 from .recipe import Augmentation, Recipe
 
-# %% ../../nbs/api/methods/ensemble.ipynb #a8a8e76e
+# %% ../../nbs/api/methods/ensemble.ipynb #dd77b989
 class EnsembleRecipe(Recipe):
     """The values of the ensemble; `Ensemble.recipes` has the paper's."""
 
@@ -54,7 +54,7 @@ PAPER = EnsembleRecipe(
     optimizer="sgd",
     learning_rate=0.01,
     weight_decay=5e-4,
-    score_every=10,
+    score_every=100,
 )
 SMALL = PAPER.changed(
     backbone="resnet18.a1_in1k",
@@ -133,9 +133,9 @@ class Experts(Method[EnsembleRecipe]):
         """(N, 2), live first."""
         return torch.mean(self.classifier(features).float(), dim=(2, 3))
 
-# %% ../../nbs/api/methods/ensemble.ipynb #55359799
+# %% ../../nbs/api/methods/ensemble.ipynb #c51b991a
 class Ensemble(Experts):
-    """The depth-based ensemble and its ablations."""
+    """The depth-based ensemble: a ResNet expert for each source, taught the face's relief."""
 
     recipes: ClassVar[Mapping[str, Recipe]] = {"paper": PAPER, "compact": SMALL}
 

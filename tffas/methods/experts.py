@@ -5,30 +5,23 @@
 # %% auto #0
 __all__ = ['resnet', 'trunk_of', 'expert_of', 'depth_estimator', 'depth_loss']
 
-# %% ../../nbs/api/methods/experts.ipynb #0ef314da
+# %% ../../nbs/api/methods/experts.ipynb #9d4dd034
 from collections import OrderedDict
 from copy import deepcopy
 
-import timm
-from huggingface_hub.constants import HF_HUB_CACHE
 from timm.layers import DropBlock2d, GlobalContext
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d
 
 from ..core.errors import UserError
+from .towers import timm_network
 
-# %% ../../nbs/api/methods/experts.ipynb #0e4cad26
+# %% ../../nbs/api/methods/experts.ipynb #2b2ccbac
 def resnet(name: str, classes: int, pretrained: bool = False) -> nn.Module:
     """One of timm's ResNets, with a new last layer."""
-    if not (timm.is_model(name) and "resnet" in name):
+    if "resnet" not in name:
         raise UserError(f"backbone '{name}' is not one of timm's ResNets, such as resnet50.tv_in1k")
-    try:
-        network: nn.Module = timm.create_model(name, pretrained=pretrained, num_classes=classes)
-    except OSError:
-        raise UserError(
-            f"could not download the ResNet. Run `hf download timm/{name}` on a machine that is "
-            f"online, and copy the folder models--timm--{name} from its cache into {HF_HUB_CACHE}"
-        ) from None
+    network: nn.Module = timm_network(name, pretrained, num_classes=classes)
     return network
 
 

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['fine_classes', 'PromptMixture', 'mix_paraphrases', 'LearnedContext']
 
-# %% ../../nbs/api/methods/fcem.ipynb #6f93db4a
+# %% ../../nbs/api/methods/fcem.ipynb #a4769189
 from collections.abc import Mapping, Sequence
 
 import pandas as pd
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 from torch.nn.utils.rnn import pad_sequence
 
 from ..core.errors import UserError
@@ -82,7 +83,7 @@ def mix_paraphrases(
 
     return PromptMixture(prompts, features, list(map(passes, classes, features)), adaptive)
 
-# %% ../../nbs/api/methods/fcem.ipynb #672b9996
+# %% ../../nbs/api/methods/fcem.ipynb #1edb41cc
 class LearnedContext(nn.Module):
     """Anchors (K, D) from prompts whose first words are trained."""
 
@@ -91,9 +92,12 @@ class LearnedContext(nn.Module):
     def __init__(self, classes: Sequence[str], backbone: str) -> None:
         super().__init__()
         self.tower = TextTower(backbone).requires_grad_(False)
+        if not self.tower.is_plain:
+            raise UserError(
+                f"`prompts: coop` needs a text encoder like OpenAI's, which {backbone} lacks"
+            )
         self.register_buffer("tokens", self.tower.tokenize(list(map(class_prompt, classes))))
         self.context = nn.Parameter(self.tower.clip.token_embedding(self.tokens[0, 1:5]))
 
     def forward(self) -> Tensor:
-        anchors: Tensor = self.tower(self.tokens, self.context)
-        return anchors
+        return normalize(self.tower(self.tokens, self.context), dim=-1)

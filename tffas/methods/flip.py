@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['LIVE_PROMPTS', 'ATTACK_PROMPTS', 'TunedPrompts', 'consistency_loss', 'FlipRecipe', 'Flip']
 
-# %% ../../nbs/api/methods/flip.ipynb #c9c50ee3
-from collections.abc import Mapping
+# %% ../../nbs/api/methods/flip.ipynb #f34151dc
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import torch
@@ -20,7 +20,7 @@ from .recipe import Recipe
 from .simclr import SimClr, SimClrRecipe
 from ..text.encoder import TextTower
 
-# %% ../../nbs/api/methods/flip.ipynb #23325454
+# %% ../../nbs/api/methods/flip.ipynb #f5706bc0
 LIVE_PROMPTS = (
     "This is an example of a real face",
     "This is a bonafide face",
@@ -40,31 +40,32 @@ ATTACK_PROMPTS = (
 
 
 class TunedPrompts(nn.Module):
-    """The features (2, 6, D) of the prompts, live first."""
+    """The features (P, D) of some prompts, and the logarithm of CLIP's scale."""
 
     tokens: Tensor
 
-    def __init__(self, backbone: str) -> None:
+    def __init__(self, backbone: str, prompts: Sequence[str], scale: Tensor) -> None:
         super().__init__()
-        self.tower = TextTower(backbone)
-        self.register_buffer("tokens", self.tower.tokenize(LIVE_PROMPTS + ATTACK_PROMPTS))
+        self.tower, self.log_scale = TextTower(backbone), nn.Parameter(scale.log())
+        self.register_buffer("tokens", self.tower.tokenize(prompts))
 
     def forward(self) -> Tensor:
-        features: Tensor = self.tower(self.tokens).unflatten(0, (2, -1))
+        features: Tensor = self.tower(self.tokens)
         return features
 
-# %% ../../nbs/api/methods/flip.ipynb #4132f546
+# %% ../../nbs/api/methods/flip.ipynb #278b93d9
 def consistency_loss(
     views: Tensor,  # (2B, D): the first views, then the second
     prompts: Tensor,  # (B, P, D): the prompts of each image's class
 ) -> Tensor:
     """The squared difference of two image-text similarities."""
-    chosen = torch.rand(prompts.shape[:2], device=prompts.device).argsort(dim=1)[:, :2]
-    texts = prompts.take_along_dim(chosen[..., None], dim=1).transpose(0, 1)  # (2, B, D)
+    order = torch.rand(prompts.shape[:2], device=prompts.device).argsort(dim=1)
+    halves = prompts.take_along_dim(order[..., None], dim=1).unflatten(1, (2, -1))
+    texts = halves.mean(dim=2).transpose(0, 1)  # (2, B, D)
     first, second = cosine_similarity(views.float().unflatten(0, (2, -1)), texts, dim=2)
     return mse_loss(first, second)
 
-# %% ../../nbs/api/methods/flip.ipynb #f7f97838
+# %% ../../nbs/api/methods/flip.ipynb #164b0055
 class FlipRecipe(SimClrRecipe):
     """The values of FLIP-MCL; the defaults are the paper's."""
 
@@ -73,7 +74,7 @@ class FlipRecipe(SimClrRecipe):
 
 
 class Flip(Clip[FlipRecipe]):
-    """FLIP with multimodal contrastive learning."""
+    """FLIP-MCL: CLIP with both encoders tuned, and two views of each image."""
 
     recipes: ClassVar[Mapping[str, Recipe]] = {
         "paper": FlipRecipe(),
@@ -81,18 +82,23 @@ class Flip(Clip[FlipRecipe]):
     }
 
     def add_aids(self, sources: Sources) -> None:
-        self.aids["simclr"] = SimClr(self.recipe)
-        self.aids["prompts"] = TunedPrompts(self.recipe.backbone)
+        self.aids["simclr"] = SimClr(self.recipe, views_apart=True)
+        self.aids["prompts"] = TunedPrompts(
+            self.recipe.backbone, LIVE_PROMPTS + ATTACK_PROMPTS, self.scale
+        )
 
     def learning_rates(self) -> Mapping[str, float]:
         return {**super().learning_rates(), "aids.prompts": self.recipe.text_learning_rate}
 
     def current_anchors(self) -> Tensor:
-        return torch.mean(self.aids["prompts"](), dim=1)
+        return torch.mean(self.aids["prompts"]().unflatten(0, (2, -1)), dim=1)
+
+    def current_scale(self) -> Tensor:
+        return torch.exp(self.aids["prompts"].get_parameter("log_scale"))
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         main, extra = self.top(batch.inputs).tensor_split([len(batch.labels)])
-        prompts = self.aids["prompts"]()
+        prompts = self.aids["prompts"]().unflatten(0, (2, -1))  # (2, 6, D), live first
         return {
             "classification": self.classify(main, prompts.mean(dim=1), batch.labels),
             "simclr": self.recipe.simclr_weight * self.aids["simclr"](extra),

@@ -13,11 +13,12 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from ..core.names import Crop, Pick
 from ..core.settings import Settings
 
-# %% ../../nbs/api/methods/recipe.ipynb #cbe4a254
+# %% ../../nbs/api/methods/recipe.ipynb #96bd6dcd
 class Augmentation(Settings):
     """How far a training view may stray from its image."""
 
     least_area: float = Field(default=1.0, gt=0, le=1)  # the share of the image that a crop keeps
+    rotation: float = Field(default=0.0, ge=0, le=180)  # the largest, in degrees
     jitter_chance: float = 0.5  # of the next four together
     brightness: float = 0.0  # the factor lies in 1 ± this
     contrast: float = 0.0
@@ -26,7 +27,7 @@ class Augmentation(Settings):
     grey_chance: float = 0.0
     blur_chance: float = 0.0  # Gaussian, with a deviation of 0.1 to 2 pixels
 
-# %% ../../nbs/api/methods/recipe.ipynb #992aef00
+# %% ../../nbs/api/methods/recipe.ipynb #5b01fca0
 class Recipe(Settings):
     """The values that the training loop reads."""
 
@@ -42,7 +43,7 @@ class Recipe(Settings):
     optimizer: Literal["adam", "sgd"] = "adam"  # SGD has momentum 0.9
     learning_rate: PositiveFloat = 1e-6
     weight_decay: NonNegativeFloat = 1e-6
-    schedule: Literal["constant", "cosine", "ssdg"] = "constant"
+    schedule: Literal["constant", "cosine", "ssdg", "quarters"] = "constant"
     score_every: PositiveInt = 100
     threshold_rule: Literal["equal errors", "midway"] = "equal errors"  # on the validation scores
     precision: Literal["auto", "fp32"] = "auto"

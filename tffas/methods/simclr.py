@@ -28,7 +28,7 @@ def contrastive_loss(
         partners = torch.arange(len(views), device=views.device).roll(len(views) // 2)
         return cross_entropy(logits, partners)
 
-# %% ../../nbs/api/methods/simclr.ipynb #0ad6a1c2
+# %% ../../nbs/api/methods/simclr.ipynb #abe02a31
 SIMCLR_VIEW = Augmentation(
     least_area=0.08,
     jitter_chance=0.8,
@@ -55,9 +55,9 @@ class SimClrRecipe(EncoderRecipe):
 class SimClr(nn.Module):
     """The projection head, with its loss."""
 
-    def __init__(self, recipe: SimClrRecipe) -> None:
+    def __init__(self, recipe: SimClrRecipe, views_apart: bool = False) -> None:
         super().__init__()
-        width = recipe.simclr_width
+        width, self.passes = recipe.simclr_width, 1 + views_apart  # which batch norm can tell
         self.head = nn.Sequential(
             *(nn.Linear(recipe.tower.embed_dim, width), nn.BatchNorm1d(width), nn.ReLU()),
             *(nn.Linear(width, width), nn.BatchNorm1d(width), nn.ReLU()),
@@ -66,4 +66,6 @@ class SimClr(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """The loss of the two extra views' image features (2B, D)."""
-        return contrastive_loss(self.head(features))
+        return contrastive_loss(
+            torch.cat([self.head(part) for part in features.chunk(self.passes)])
+        )

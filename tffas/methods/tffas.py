@@ -68,9 +68,9 @@ def tffas_aids(
     if recipe.decoupler != "none":
         yield "cedm", Decoupling(recipe.decoupler, caption_features(recipe, sources), scale)
 
-# %% ../../nbs/api/methods/tffas.ipynb #281740ea
+# %% ../../nbs/api/methods/tffas.ipynb #dd0d6be0
 class TfFas(Clip[TfFasRecipe]):
-    """TF-FAS and its ablations."""
+    """TF-FAS: CLIP, guided by many prompts for each kind of attack and by captions."""
 
     recipes: ClassVar[Mapping[str, Recipe]] = {
         "paper": TfFasRecipe(),

@@ -108,7 +108,7 @@ class ClipProjection(nn.Module):
         feature: Tensor = self.ln_post(tokens[:, 0]) @ self.proj
         return feature
 
-# %% ../../nbs/api/methods/vit.ipynb #f5a30e25
+# %% ../../nbs/api/methods/vit.ipynb #c726a05d
 class ReadCopies(nn.Module):
     """Tokens to the class tokens of the blocks that are read, side by side."""
 
@@ -123,10 +123,10 @@ class ReadCopies(nn.Module):
 class NewProjection(nn.Module):
     """Class tokens, standardised over the sources, to a feature (N, D)."""
 
-    def __init__(self, shape: ClipShape, count: int) -> None:
+    def __init__(self, width: int, size: int) -> None:
         super().__init__()
-        self.standardise = nn.BatchNorm1d(count * shape.width, affine=False, momentum=0.05)
-        self.linear = nn.Linear(count * shape.width, shape.embed_dim)
+        self.standardise = nn.BatchNorm1d(width, affine=False, momentum=0.05)
+        self.linear = nn.Linear(width, size)
 
     @torch.no_grad()
     def start_undecided(self, anchors: Tensor) -> None:
@@ -143,16 +143,16 @@ class NewProjection(nn.Module):
         feature: Tensor = self.linear(self.standardise(tokens.float()))
         return feature
 
-# %% ../../nbs/api/methods/vit.ipynb #3a9a0b9b
+# %% ../../nbs/api/methods/vit.ipynb #ced93cc0
 class NarrowProjection(NewProjection):
     """A new projection of low rank."""
 
     directions: Tensor
 
-    def __init__(self, shape: ClipShape, count: int, rank: int) -> None:
-        super().__init__(shape, count)
-        self.linear = nn.Linear(count * shape.width, rank)
-        self.register_buffer("directions", torch.randn(shape.embed_dim, 1 + rank))
+    def __init__(self, width: int, size: int, rank: int) -> None:
+        super().__init__(width, size)
+        self.linear = nn.Linear(width, rank)
+        self.register_buffer("directions", torch.randn(size, 1 + rank))
 
     @torch.no_grad()
     def start_undecided(self, anchors: Tensor) -> None:

@@ -62,15 +62,16 @@ def caption_faces(faces: pd.DataFrame, settings: CaptionSettings, store: Path) -
         table[f"content_{elements}"] = table.caption.map(prompts)
     return table
 
-# %% ../../nbs/api/pipeline/caption.ipynb #c4a8bcd6
+# %% ../../nbs/api/pipeline/caption.ipynb #6ecd87d9
 def caption(profile: Profile) -> pd.DataFrame:
     """Write the profile's `captions.csv`."""
     settings = profile.section("caption", CaptionSettings)
     faces = load_table(profile.outputs / "faces.csv")
     design, reader = Design(profile), Recipe(crop=settings.crop, frames=settings.frames)
-    trained = design.used(
-        frames_for(faces.assign(kind=""), reader), design.settings.methods, "train"
-    )
-    table = caption_faces(trained, settings, profile.store)
+    readers = [name for name in design.entries if set(design.method(name)[1].columns) - {"depth"}]
+    trained = design.used(frames_for(faces.assign(kind=""), reader), readers, "train")
+    table = pd.DataFrame(columns=["face", "caption"])
+    if len(trained):
+        table = caption_faces(trained, settings, profile.store)
     write_table(table, profile.outputs / "captions.csv")
     return table

@@ -42,7 +42,7 @@ def _write_plots(study: Study) -> None:
     write_sheet(pd.concat(rocs).round(3), study.outputs / "plots" / "roc.csv")
     write_sheet(pd.concat(trainings).round(4), study.outputs / "plots" / "training.csv")
 
-# %% ../../nbs/api/pipeline/evaluate.ipynb #12712c82
+# %% ../../nbs/api/pipeline/evaluate.ipynb #b8700458
 def method_means(results: pd.DataFrame) -> dict[str, dict[str, float]]:
     """The main metrics of each method."""
     by_protocol = results.groupby(["method", "protocol"], sort=False)[MAIN_METRICS].mean()
@@ -73,8 +73,8 @@ def evaluate(
             write_table(one.curve.assign(data=study.data), draft / "curves" / f"{run}.csv")
             numbers.append(one.numbers)
         by_run = pd.DataFrame(numbers).assign(run=distinct.run.to_numpy(), data=study.data)
-        results = study.runs[["method", "protocol", "seed", "run"]].merge(by_run, on="run")
-        results = results[[*results.columns.drop("run"), "run"]]
+        results = study.runs.drop(columns="folder").merge(by_run, on="run")
+        results = results[[*results.columns.drop(["run", "training"]), "run", "training"]]
         write_table(results, draft / "results.csv")
     write_json(outputs / "metrics.json", {study.data: method_means(results)})
     _write_plots(study)

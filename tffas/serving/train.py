@@ -38,12 +38,14 @@ from ..training.loop import Trainer, fit, started
 from ..training.saving import make_card, method_class, save_model, too_few
 from ..training.splits import frames_for, split_sources
 
-# %% ../../nbs/api/serving/train.ipynb #7856417f
+# %% ../../nbs/api/serving/train.ipynb #7db0ed4a
 METHODS = {
     "tffas": "tffas.methods.tffas.TfFas",
     "clip": "tffas.methods.clip.Clip",
     "flip": "tffas.methods.flip.Flip",
     "ensemble": "tffas.methods.ensemble.Ensemble",
+    "ssdg": "tffas.methods.ssdg.Ssdg",
+    "gdfas": "tffas.methods.gdfas.GdFas",
     "colour": "tffas.methods.colour.Colour",
     "tuned": "tffas.methods.tuned.Tuned",
 }

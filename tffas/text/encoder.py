@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TextTower', 'text_features']
 
-# %% ../../nbs/api/text/encoder.ipynb #0c1a7149
+# %% ../../nbs/api/text/encoder.ipynb #c0714aab
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -17,11 +17,15 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from ..core.device import best_device
+from ..core.files import read_json
 from ..core.fingerprint import code_fingerprint, fingerprint
 from ..core.store import ArrayStore
-from .backbone import backbone_folder, clip_shape, clip_tokenizer
+from .backbone import CONFIG, backbone_folder, clip_of, clip_shape, clip_tokenizer
 
-# %% ../../nbs/api/text/encoder.ipynb #01840332
+# %% ../../nbs/api/text/encoder.ipynb #aafa569f
+_PLAIN_TEXT = {"context_length", "vocab_size", "width", "heads", "layers"}
+
+
 class TextTower(nn.Module):
     """The text half of a pretrained CLIP."""
 
@@ -32,17 +36,23 @@ class TextTower(nn.Module):
         with torch.random.fork_rng(devices=[]):  # a run is the same whether or not it loads this
             self.clip = open_clip.create_model(f"local-dir:{backbone_folder(backbone)}")
         del self.clip.visual, self.clip.logit_scale
+        text = read_json(backbone_folder(backbone) / CONFIG)["model_cfg"]["text_cfg"]
+        self.is_plain = type(self.clip) is open_clip.CLIP and text.keys() <= _PLAIN_TEXT
+        self.tokenizer = clip_tokenizer(clip_of(backbone))
 
     def tokenize(self, texts: Sequence[str]) -> Tensor:
         """Tokens (N, L), padded to the longest text only."""
-        tokens: Tensor = clip_tokenizer()(list(texts))
-        return tokens[:, : int(tokens.argmax(dim=1).max()) + 1]  # the end token is the largest
+        tokens: Tensor = self.tokenizer(list(texts))
+        longest = int(tokens.argmax(dim=1).max()) + 1  # the end token is the largest
+        return tokens[:, :longest] if self.is_plain else tokens
 
     def forward(
         self,
         tokens: Tensor,  # (N, L)
         context: Tensor | None = None,  # (M, W) learned vectors that replace the first M words
-    ) -> Tensor:  # (N, D), of unit length
+    ) -> Tensor:  # (N, D), of any length
+        if not self.is_plain:
+            return torch.as_tensor(self.clip.encode_text(tokens)).float()
         count, length = tokens.shape
         words = self.clip.token_embedding(tokens)  # (N, L, W)
         if context is not None:
@@ -51,12 +61,12 @@ class TextTower(nn.Module):
         words = words + self.clip.positional_embedding[:length]
         words = self.clip.transformer(words, attn_mask=self.clip.attn_mask[:length, :length])
         ends = words.take_along_dim(tokens.argmax(dim=1)[:, None, None], dim=1)[:, 0]  # (N, W)
-        return normalize((self.clip.ln_final(ends) @ self.clip.text_projection).float(), dim=-1)
+        return torch.as_tensor(self.clip.ln_final(ends) @ self.clip.text_projection).float()
 
-# %% ../../nbs/api/text/encoder.ipynb #be596113
+# %% ../../nbs/api/text/encoder.ipynb #e26ab040
 def text_features(texts: Sequence[str], backbone: str, store: Path) -> NDArray[np.float32]:
     """Unit features (N, D) of `texts`. An empty text gets zeros."""
-    name = fingerprint(clip_shape(backbone), code_fingerprint(text_features))
+    name = fingerprint(clip_shape(clip_of(backbone)), code_fingerprint(text_features))
     features = ArrayStore(store / "text" / name)
     keys = {text: fingerprint(text) for text in sorted(dict.fromkeys(texts), key=len)}
     text_of = {key: text for text, key in keys.items()}
@@ -66,7 +76,7 @@ def text_features(texts: Sequence[str], backbone: str, store: Path) -> NDArray[n
     def encode(batch: list[str]) -> NDArray[np.float32]:
         sentences = [text_of[key] for key in batch]
         tokens = load().tokenize(sentences).to(best_device())
-        encoded: NDArray[np.float32] = load()(tokens).cpu().numpy()
+        encoded: NDArray[np.float32] = normalize(load()(tokens), dim=-1).cpu().numpy()
         encoded[[not sentence for sentence in sentences]] = 0
         return encoded
 

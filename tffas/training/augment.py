@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['DRAWS', 'move', 'augment']
 
-# %% ../../nbs/api/training/augment.ipynb #544e2437
+# %% ../../nbs/api/training/augment.ipynb #49724777
 import math
-from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import affine_grid, grid_sample
 
 from ..methods.recipe import Augmentation
 
-# %% ../../nbs/api/training/augment.ipynb #92144685
-DRAWS = 13  # 5 for geometry, 6 for colour, 2 for blur
+# %% ../../nbs/api/training/augment.ipynb #18747f45
+DRAWS = 14  # 5 for crop and flip, 6 for colour, 2 for blur, 1 for rotation
 
 
 def _interpolation(start: Tensor, extent: Tensor, size: int) -> Tensor:
@@ -35,17 +36,30 @@ def _geometry(draws: Tensor, settings: Augmentation, size: int) -> tuple[Tensor,
     return rows, torch.where(flip[:, None, None] < 0.5, columns.flip(1), columns)
 
 
-def move(maps: Tensor, draws: Tensor, settings: Augmentation) -> Tensor:
-    """Crop and flip square maps (B, C, S, S) of any size, as `augment` does with these draws."""
-    rows, columns = _geometry(draws, settings, maps.shape[-1])
-    return rows[:, None] @ maps.float() @ columns[:, None].mT
+def _turned(maps: Tensor, draws: Tensor, settings: Augmentation) -> Tensor:
+    """Rotation does not act on the axes separately, so it comes first. The corners turn black."""
+    if not settings.rotation:
+        return maps.float()
+    angle = math.radians(settings.rotation) * (2 * draws[:, 13] - 1)
+    cos, sin, zero = angle.cos(), angle.sin(), torch.zeros_like(angle)
+    matrices = torch.stack([cos, -sin, zero, sin, cos, zero], dim=1).view(-1, 2, 3)
+    grid = affine_grid(matrices, list(maps.shape), align_corners=False)
+    return grid_sample(maps.float(), grid, align_corners=False)
 
-# %% ../../nbs/api/training/augment.ipynb #3b8f6b32
-@cache
-def _yiq(device: torch.device) -> tuple[Tensor, Tensor]:
-    """The matrices to YIQ and back, copied to each device once."""
-    to_yiq = torch.tensor([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
-    return to_yiq.to(device), to_yiq.inverse().to(device)
+
+def move(maps: Tensor, draws: Tensor, settings: Augmentation) -> Tensor:
+    """Turn, crop and flip square maps (B, C, S, S), as `augment` does with these draws."""
+    rows, columns = _geometry(draws, settings, maps.shape[-1])
+    return rows[:, None] @ _turned(maps, draws, settings) @ columns[:, None].mT
+
+# %% ../../nbs/api/training/augment.ipynb #03081861
+_TO_YIQ = [0.299, 0.587, 0.114, 0.596, -0.274, -0.322, 0.211, -0.523, 0.312]
+_FROM_YIQ = np.linalg.inv(np.reshape(_TO_YIQ, (3, 3))).ravel().tolist()
+
+
+def _matrix(values: list[float], like: Tensor) -> Tensor:
+    """Made on the device, since a copy from the host cannot be part of a CUDA graph."""
+    return torch.stack([like.new_full((), value) for value in values]).view(3, 3)
 
 
 def _recolour(images: Tensor, draws: Tensor, settings: Augmentation) -> Tensor:
@@ -56,7 +70,7 @@ def _recolour(images: Tensor, draws: Tensor, settings: Augmentation) -> Tensor:
     one, zero = torch.ones_like(turn), torch.zeros_like(turn)
     cos, sin = chroma * turn.cos(), chroma * turn.sin()
     in_yiq = torch.stack([one, zero, zero, zero, cos, -sin, zero, sin, cos], dim=1).view(-1, 3, 3)
-    to_yiq, from_yiq = _yiq(images.device)
+    to_yiq, from_yiq = _matrix(_TO_YIQ, turn), _matrix(_FROM_YIQ, turn)
     matrix = (brightness * contrast)[:, None, None] * from_yiq @ in_yiq @ to_yiq
     offset = brightness * (1 - contrast) * (images.mean(dim=(2, 3)) @ to_yiq[0])
     recoloured = torch.baddbmm(offset[:, None, None], matrix, images.flatten(2))
@@ -82,4 +96,5 @@ def augment(
     if settings.blur_chance:
         blur = _blur(draws, settings, images.shape[-1])
         rows, columns = blur @ rows, blur @ columns
-    return _recolour(rows[:, None] @ images.float() @ columns[:, None].mT, draws, settings)
+    moved = rows[:, None] @ _turned(images, draws, settings) @ columns[:, None].mT
+    return _recolour(moved, draws, settings)

@@ -38,7 +38,7 @@ def balanced_batches(
         shares.append(random.permuted(rounds, axis=1).ravel()[: steps * size].reshape(steps, size))
     return np.concatenate(shares, axis=1)
 
-# %% ../../nbs/api/training/batches.ipynb #723c42e5
+# %% ../../nbs/api/training/batches.ipynb #082831b7
 class Batches:
     """The training batches of one run."""
 
@@ -63,7 +63,7 @@ class Batches:
             taken, draws = keys[np.arange(len(self.views)) % len(keys)], fixed_draws(keys[0])[None]
         else:
             taken, draws = keys[0], random.random((len(self.views), len(rows), DRAWS), np.float32)
-        arrays = [draws, self.facts.take(rows, axis=1)]
+        arrays = [draws, np.vstack([self.facts.take(rows, axis=1), np.full(len(rows), step)])]
         if "depth" in self.recipe.columns:
             arrays.append(self.depth_maps[self.map_of_face[rows]])
         kept = self.inputs.take(self.inputs.views, taken.ravel().tolist())
@@ -76,7 +76,9 @@ class Batches:
             with autocast(kept.device, self.recipe.precision):
                 kept = self.inputs.stem(torch.cat(views))
         depth = None if maps is None else move(maps[:, None], draws[0], self.recipe.augment)
-        return Batch(kept.float(), facts[0], facts[1], facts[2], depth)
+        return Batch(
+            kept.float(), facts[0], facts[1], facts[2], depth, facts[3, 0] / self.recipe.steps
+        )
 
     def __call__(self, step: int) -> Batch:
         return self.make(*self.pick(step))

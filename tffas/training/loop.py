@@ -21,21 +21,21 @@ from tqdm import tqdm
 
 from ..core.device import Precision, autocast, best_device
 from ..core.errors import UserError, say
-from ..methods.base import Batch, Method, Sources
+from ..methods.base import Method, Sources
 from ..methods.recipe import Recipe
 from .batches import Batches
 from .checkpoint import History, load_checkpoint, save_checkpoint
 from .gpu import free_bytes, make_room, should_compile
 from .inputs import Inputs
 
-# %% ../../nbs/api/training/loop.ipynb #6ea88957
+# %% ../../nbs/api/training/loop.ipynb #e6872238
 def rate_factor(recipe: Recipe, step: int) -> float:
     """The schedule's factor at a step, counted from 0."""
     if recipe.schedule == "cosine":
         return (1 + math.cos(math.pi * step / recipe.steps)) / 2
     if recipe.schedule == "ssdg":
         return 0.1 if step < 1500 else 0.01
-    return 1.0
+    return 0.1 ** (4 * step // recipe.steps) if recipe.schedule == "quarters" else 1.0
 
 
 def build_optimizer(method: Method[Any]) -> Optimizer:
@@ -104,7 +104,7 @@ def score_faces(
             scores.append(method.score(inputs.for_scoring(faces[start : start + size])))
     return torch.cat(scores).cpu()
 
-# %% ../../nbs/api/training/loop.ipynb #28d3a8df
+# %% ../../nbs/api/training/loop.ipynb #53502084
 class Trainer:
     """A method with its data and its optimiser."""
 
@@ -115,7 +115,7 @@ class Trainer:
         self.method = started(kind, recipe, sources, seed).to(self.device)
         self.inputs = Inputs(self.method, sources.store, self.device)
         self.optimizer = build_optimizer(self.method)
-        self.losses: Callable[[Batch], dict[str, Tensor]] = self.method.losses
+        self.losses: Callable[..., dict[str, Tensor]] = self.batch_losses
         if recipe.steps:
             self.batches = Batches(self.inputs, sources.faces, self.method.domains, seed)
             if self.device.type == "cuda":
@@ -127,14 +127,18 @@ class Trainer:
         if should_compile(self.device, self.recipe):
             self.losses = torch.compile(self.losses, mode="reduce-overhead", dynamic=False)
 
+    def batch_losses(self, *picked: Tensor) -> dict[str, Tensor]:
+        """The losses, from what the host has picked. This is the part that is compiled."""
+        batch = self.batches.make(*picked)
+        with autocast(self.device, self.recipe.precision):
+            return self.method.losses(batch)
+
     def forward(self, number: int) -> dict[str, Tensor]:
         """The losses of one batch."""
         if not self.method.training:
             self.method.train().stem.eval()
         torch.manual_seed(self.seed * 10**7 + number)  # for dropout, the same after a restart
-        batch = self.batches(number)
-        with autocast(self.device, self.recipe.precision):
-            return self.losses(batch)
+        return self.losses(*self.batches.pick(number))
 
     def step(self, number: int) -> dict[str, Tensor]:
         """Train on one batch, and give its losses."""
@@ -145,10 +149,10 @@ class Trainer:
             terms = torch.stack([loss.float() for loss in losses.values()])  # outlives a graph's
             terms.sum().backward()
         except Exception as error:
-            if self.losses == self.method.losses:
+            if self.losses == self.batch_losses:
                 raise
             say(f"compiling failed, so steps run uncompiled: {str(error).splitlines()[0]}")
-            self.losses = self.method.losses
+            self.losses = self.batch_losses
             self.optimizer.zero_grad()
             return self.step(number)
         for group in self.optimizer.param_groups:
@@ -162,19 +166,21 @@ class Trainer:
         self.method.eval().settle()
         return score_faces(self.method, self.inputs, faces, precision)
 
-# %% ../../nbs/api/training/loop.ipynb #214c7871
+# %% ../../nbs/api/training/loop.ipynb #b0e56e31
 SECONDS_BETWEEN_SAVES = 60.0
 
 
 def fit(
     trainer: Trainer,
-    scored: pd.DataFrame,  # faces to score; they never affect training
+    scored: pd.DataFrame | Sequence[pd.DataFrame],  # faces to score; they never affect training
     checkpoint: Path,  # resumed if it exists
     title: str = "training",
+    watch: Callable[[History], None] = lambda history: None,  # called after each round
 ) -> History:
     """Train to the recipe's last step."""
     recipe, method, optimizer = trainer.recipe, trainer.method, trainer.optimizer
-    trainer.inputs.fill_for_scoring(scored)
+    tables = [scored] if isinstance(scored, pd.DataFrame) else scored
+    trainer.inputs.fill_for_scoring(pd.concat(tables))
     history = load_checkpoint(checkpoint, method, optimizer) if checkpoint.exists() else History()
     match_layouts(optimizer)
     saved = time.monotonic()
@@ -187,12 +193,14 @@ def fit(
                 losses.append(trainer.step(number))
                 progress.update()
             record_losses(history, losses)
-            scores = trainer.score(scored, "fp32" if end == recipe.steps else recipe.precision)
+            precision: Precision = "fp32" if end == recipe.steps else recipe.precision
+            scores = torch.cat([trainer.score(table, precision) for table in tables])
             if not scores.isfinite().all():
                 raise UserError(f"the scores are NaN at step {end}. Try a lower learning_rate")
             history.scores[end], history.seconds = scores, time.monotonic() - began
             latest = {name: values[-1] for name, values in history.losses.items()}
             progress.set_postfix(latest, refresh=False)
+            watch(history)
             if end < recipe.steps and time.monotonic() - saved >= SECONDS_BETWEEN_SAVES:
                 save_checkpoint(checkpoint, method, optimizer, history)
                 saved = time.monotonic()

@@ -16,7 +16,7 @@ import pandas as pd
 from ..data.crops import CROP_SIZE, CropStore, resized
 from ..data.quality import Quality
 
-# %% ../../nbs/api/training/toy.ipynb #826e92a1
+# %% ../../nbs/api/training/toy.ipynb #c5fcf109
 def toy_faces(store: Path, domains: Sequence[str] = "abc", people: int = 4) -> pd.DataFrame:
     """Four rows for each person: two live, a print and a replay. The crops go into `store`."""
     rows = []
@@ -44,7 +44,7 @@ def toy_faces(store: Path, domains: Sequence[str] = "abc", people: int = 4) -> p
             | {"content_environment": room, "content_face": person_text}
             | {"content_all": f"{room} {person_text}"}
         )
-    unknown = dict.fromkeys(["split", "simulation", "depth"], "")
+    unknown = dict.fromkeys(["split", "simulation", "depth", "reader"], "")
     return pd.DataFrame(rows).assign(
         **unknown, **dict(Quality(colour=0)), kind="image", pick="any", trains=True, few_shot=False
     )
