@@ -20,10 +20,10 @@ def test_our_loss_follows_the_baselines_over_20_steps(
 
 @pytest.mark.long
 def test_the_races_print_their_tables():
-    options = ["step", "train", "predict", "--tiny", "--rounds=1", "--photos=160"]
+    options = ["step", "train", "predict", "frame", "--tiny", "--rounds=1", "--photos=160"]
     command = [sys.executable, "-m", "tffas.bench.main", *options]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
-    for row in ("baseline", "ours", "tffas train", "tffas predict, int8", "one photo"):
+    for row in ("baseline", "ours", "tffas train", "tffas predict, int8", "one photo", "stream"):
         seconds, gigabytes = re.search(rf"^{row} +(\S+) +(\S+)", done.stdout, re.M).groups()
         assert float(seconds) > 0 and float(gigabytes) > 0.01

@@ -2,17 +2,21 @@
 
 import ipaddress
 import os
+import re
 import shutil
+import socket
 import subprocess
 import sys
+import tempfile
 import time
-from contextlib import chdir
+from contextlib import chdir, suppress
 from pathlib import Path
 
+import nbformat
 import pandas as pd
 import psutil
 import pytest
-from project import Project
+from project import CHECKOUT, Project
 
 from tffas.core.errors import UserError
 from tffas.core.settings import Profile
@@ -172,3 +176,79 @@ def test_two_nodes_give_the_serial_scores_though_a_worker_is_killed(serial, two_
     assert list(found) == list(expected) and len(found) == 2
     for folder in expected:
         pd.testing.assert_frame_equal(found[folder], expected[folder], check_exact=True)
+
+
+# ---- The guide's own commands --------------------------------------------------------------------
+
+# Ray's own command, kept from asking cloud providers where it is.
+RAY = """
+import sys
+from unittest.mock import patch
+from ray.scripts.scripts import main
+sys.argv += ['--resources={"TPU": 0}', '--object-store-memory=100000000'] * (sys.argv[1] == "start")
+with patch("ray._private.node.Node.start_api_server"):
+    sys.exit(main())
+"""
+# In place of the pipeline: one task on the cluster, once both nodes are there.
+DVC = """
+import os, pathlib, time
+from tffas.core.errors import plain_errors
+from tffas.pipeline.cluster import ClusterSettings, connected, run_all
+with plain_errors():
+    with connected("auto") as ray:
+        while len(ray.nodes()) < 2:
+            time.sleep(0.2)
+    task = lambda: pathlib.Path("done").write_text(repr(os.environ["CUDA_VISIBLE_DEVICES"]))
+    run_all(task, [()], ClusterSettings(address="auto", gpus_per_run=0))
+"""
+
+
+@pytest.fixture
+def shell():
+    """Runs a script on loopback, with a home of its own. Afterwards ends all that it started."""
+    home = Path(tempfile.mkdtemp())  # short, for Ray's sockets
+    programs = {"ray": f"#!{sys.executable}{RAY}", "dvc": f"#!{sys.executable}{DVC}"}
+    programs["srun"] = '#!/bin/sh\nshift 3\nexec "$@"'
+    programs |= {
+        "hostname": "#!/bin/sh\necho 127.0.0.1",
+        "activate": f"PATH={home}/.venv/bin:$PATH",
+    }
+    (home / ".venv/bin").mkdir(parents=True)
+    for name, text in programs.items():
+        (home / ".venv/bin" / name).write_text(text)
+        (home / ".venv/bin" / name).chmod(0o700)
+    environment = {name: value for name, value in os.environ.items() if "RAY" not in name}
+    environment |= {"HOME": str(home), "RAY_TMPDIR": str(home), "RAY_USAGE_STATS_ENABLED": "0"}
+    environment |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "SLURM_JOB_NUM_NODES": "2"}
+    environment["SLURM_CPUS_PER_TASK"] = "1"
+
+    def run(script):
+        with (home / "log").open("w") as log:
+            options = {"cwd": home, "env": environment, "stdout": log, "stderr": log}
+            status = subprocess.run(["bash", "-c", script], timeout=240, **options).returncode
+        return status, (home / "log").read_text(), home
+
+    yield run
+    for process in psutil.process_iter(["environ"]):
+        if (process.info["environ"] or {}).get("RAY_TMPDIR") == str(home):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+    shutil.rmtree(home, ignore_errors=True)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("number", [0, 1], ids=["by hand", "slurm"])
+def test_the_guides_commands_start_a_cluster_that_trains(number, shell):
+    page = "".join(
+        cell.source for cell in nbformat.read(CHECKOUT / "nbs/guide/papers.ipynb", 4).cells
+    )
+    script = [
+        each for each in re.findall(r"```sh\n(.*?)```", page, re.DOTALL) if "ray start" in each
+    ][number]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    status, printed, home = shell(script.replace("HEAD", "127.0.0.1").replace("6379", str(port)))
+    assert status == 0 and (home / "done").read_text() == "''", printed
+
+    status, printed, _ = shell(f"source .venv/bin/activate; RAY_AUTH_TOKEN={'0' * 64} dvc repro")
+    assert status == 1 and "auth_token" in printed and "Traceback" not in printed, printed

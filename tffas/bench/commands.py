@@ -6,11 +6,14 @@
 __all__ = ['SUBSET', 'STAGE_ORDER', 'SCORES_FOR_A_PHOTO', 'write_photos', 'photos_in', 'train_command', 'against_a_plain_pass',
            'cold_start', 'tiny_changes', 'growth']
 
-# %% ../../nbs/api/bench/commands.ipynb #471d562d
+# %% ../../nbs/api/bench/commands.ipynb #d0131e1a
+import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -22,6 +25,7 @@ from .measure import Cost, python, race, tffas, worker
 from ..core.errors import UserError
 from ..core.files import write_json
 from ..core.sheets import write_table
+from ..data.face_models import MESH, model_file
 from ..data.media import read_image
 from ..data.portraits import orl_folder
 from ..data.simulate import simulate
@@ -56,7 +60,7 @@ def photos_in(folder: Path) -> list[Path]:
         raise UserError(f"{folder} holds no photos")
     return photos
 
-# %% ../../nbs/api/bench/commands.ipynb #754049d3
+# %% ../../nbs/api/bench/commands.ipynb #58d8c7ea
 SUBSET = 16
 
 
@@ -74,7 +78,14 @@ def _yardstick(backbone: str, photos: Sequence[Path]) -> Iterator[Callable[[], C
 
 def train_command(data: Path, model: Path, changes: Sequence[str]) -> Cost:
     """Run `tffas train`, with these `KEY=VALUE` changes of its recipe."""
-    return tffas("train", data, "--out", model, *(f"--set={change}" for change in changes))
+    with (
+        TemporaryDirectory() as cache,
+        patch.dict(os.environ, TFFAS_FACE_MODELS=str(model_file(MESH).parent)),
+    ):
+        os.environ["TFFAS_CACHE"] = cache
+        return tffas(
+            "train", data, "--out", model, "--replace", *(f"--set={each}" for each in changes)
+        )
 
 
 def against_a_plain_pass(
@@ -92,7 +103,7 @@ def cold_start(model: Path, data: Path, rounds: int) -> pd.DataFrame:
     photo = photos_in(data)[0]
     return race({"one photo": lambda: tffas("predict", model, photo)}, rounds).iloc[:, :2]
 
-# %% ../../nbs/api/bench/commands.ipynb #f85aa592
+# %% ../../nbs/api/bench/commands.ipynb #badc6adc
 STAGE_ORDER = "scan plan prepare paraphrase features caption depth train evaluate report"
 SCORES_FOR_A_PHOTO = 100  # `tffas report` reads tables much longer than a folder of photos
 
@@ -113,7 +124,7 @@ def _costs(folder: Path, photos: int, copies: int, backbone: str) -> dict[str, C
         "tffas check": tffas("check", data),
         "tffas train": train_command(data, model, tiny_changes(backbone)),
         "tffas export": tffas("export", model),
-        "tffas calibrate": tffas("calibrate", model, data),
+        "tffas evaluate": tffas("evaluate", model, data),
         "tffas predict": tffas("predict", model, data),
         "tffas report": tffas("report", scores),
     }

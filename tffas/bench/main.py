@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Table', 'Part', 'Bench', 'main']
 
-# %% ../../nbs/api/bench/main.ipynb #bea11e90
+# %% ../../nbs/api/bench/main.ipynb #5673e1b5
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Annotated
 
 import pandas as pd
@@ -19,14 +20,15 @@ import torch
 import typer
 from typer import Argument, Option
 
-from . import commands
+from . import commands, frames
 from .measure import Cost, tffas
 from .step import Workload, follow_losses, time_steps, write_random_clip
 from ..core.device import Precision, best_device, uses_bf16
 from ..core.errors import plain_errors
+from ..serving.model import Judge
 from ..text.backbone import write_tiny_clip
 
-# %% ../../nbs/api/bench/main.ipynb #c8c18524
+# %% ../../nbs/api/bench/main.ipynb #3fb4bc0e
 Table = tuple[str, pd.DataFrame]  # with its title
 
 
@@ -37,6 +39,7 @@ class Part(StrEnum):
     loss = "loss"
     train = "train"
     predict = "predict"
+    frame = "frame"
     scale = "scale"
 
 
@@ -51,6 +54,7 @@ class Bench:
     photos: int
     given: Path | None
     tiny: bool
+    rival: str | None
 
     @cached_property
     def backbone(self) -> str:
@@ -67,6 +71,19 @@ class Bench:
     @property
     def model(self) -> Path:
         return self.scratch / "model"
+
+    @cached_property
+    def exported(self) -> Path:
+        if self.tiny and not self.model.exists():
+            self._train()
+        tffas(
+            "export",
+            self.model if self.tiny else "pretrained",
+            "--int8",
+            "--out",
+            self.scratch / "int8",
+        )
+        return self.scratch / "int8"
 
     def _train(self) -> Cost:
         changes = commands.tiny_changes(self.backbone) if self.tiny else []
@@ -86,17 +103,20 @@ class Bench:
         yield self._race("tffas train", self._train)
 
     def predict(self) -> Iterator[Table]:
-        if not self.model.exists():
-            self._train()
-        tffas("export", self.model, "--int8")
-        yield self._race("tffas predict, int8", lambda: tffas("predict", self.model, self.data))
-        yield "From a cold start", commands.cold_start(self.model, self.data, self.rounds)
+        yield self._race("tffas predict, int8", lambda: tffas("predict", self.exported, self.data))
+        yield "From a cold start", commands.cold_start(self.exported, self.data, self.rounds)
+
+    def frame(self) -> Iterator[Table]:
+        model, rival = Judge(self.exported), resolve_name(self.rival) if self.rival else None
+        for name, case in frames.CASES.items():
+            table = frames.time_frames(model, list(frames.clip(*case)), self.rounds, rival)
+            yield f"CPU time for a frame: {name}", table
 
     def scale(self) -> Iterator[Table]:
         tiny = write_tiny_clip(self.scratch / "tiny")
         yield "Growth with the number of photos", commands.growth(self.scratch, self.photos, tiny)
 
-# %% ../../nbs/api/bench/main.ipynb #8b8c20e4
+# %% ../../nbs/api/bench/main.ipynb #7318bcf6
 @plain_errors()
 def main(
     parts: Annotated[list[Part] | None, Argument(help="Which to run.")] = None,
@@ -105,6 +125,7 @@ def main(
     precision: Annotated[Precision, Option(help="Of our step.")] = "auto",
     photos: Annotated[int, Option(min=64, help="How many to generate.")] = 1000,
     data: Annotated[Path | None, Option(help="A labelled folder to use in their place.")] = None,
+    rival: Annotated[str | None, Option(help="Dotted path of a function of a BGR frame.")] = None,
     tiny: Annotated[bool, Option("--tiny", help="Tiny models, to try the benchmark.")] = False,
 ) -> None:
     """Time our code beside the baseline."""
@@ -112,10 +133,10 @@ def main(
     on_gpu = device.type == "cuda"
     machine = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"
     print(f"{machine}; PyTorch {torch.__version__}; bf16: {uses_bf16(device, precision)}")
-    usual = [Part.step, Part.loss] if on_gpu else [Part.step, Part.train, Part.predict]
+    usual = [Part.step, Part.loss] if on_gpu else [Part.step, Part.train, Part.predict, Part.frame]
     with tempfile.TemporaryDirectory(prefix="tffas-") as scratch:
         domains = domains or (3 if on_gpu else 1)
-        bench = Bench(Path(scratch), rounds, domains, precision, photos, data, tiny)
+        bench = Bench(Path(scratch), rounds, domains, precision, photos, data, tiny, rival)
         for part in parts or usual:
             for title, table in getattr(bench, part)():
                 print(f"\n{title}\n{table.to_string(float_format='{:.3f}'.format)}", flush=True)

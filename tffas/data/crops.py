@@ -49,9 +49,14 @@ def crop_window(
     corner = (face.centre - side / 2).round().clip(0, extent - side)
     return square(corner + side / 2, side)
 
-# %% ../../nbs/api/data/crops.ipynb #d683508c
+# %% ../../nbs/api/data/crops.ipynb #6947586e
 def resized(image: Pixels, width: int, height: int) -> Pixels:
     """The image at another size, without aliasing."""
+    while image.shape[1] >= 6 * width and image.shape[0] >= 6 * height:  # OpenCV halves very fast
+        even = image[: image.shape[0] // 2 * 2, : image.shape[1] // 2 * 2]
+        image = np.asarray(
+            cv2.resize(even, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA), np.uint8
+        )
     method = cv2.INTER_AREA if width < image.shape[1] else cv2.INTER_LINEAR
     return np.asarray(cv2.resize(image, (width, height), interpolation=method), np.uint8)
 

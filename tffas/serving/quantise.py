@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['rounded', 'Channels', 'quantise']
 
-# %% ../../nbs/api/serving/quantise.ipynb #554800c3
+# %% ../../nbs/api/serving/quantise.ipynb #ec263ca2
 import tempfile
+from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,14 +54,14 @@ def _measure(model: onnx.ModelProto, names: list[str], images: Floats) -> dict[s
         channels[name] = Channels(mean, reach.clip(floor))
     return channels
 
-# %% ../../nbs/api/serving/quantise.ipynb #ec5dc9a8
+# %% ../../nbs/api/serving/quantise.ipynb #cf1ab672
 class _Writer:
     """Appends nodes to a graph. Arrays among their inputs become constants."""
 
     def __init__(self, graph: onnx.GraphProto) -> None:
         self.graph = graph
 
-    def _name(self, value: Any) -> str:
+    def name(self, value: Any) -> str:
         if isinstance(value, str):
             return value
         name = f"int8_constant_{len(self.graph.initializer)}"
@@ -68,7 +69,7 @@ class _Writer:
         return name
 
     def __call__(self, operator: str, *inputs: Any, output: str = "", **attributes: Any) -> str:
-        output, names = output or f"int8_{len(self.graph.node)}", list(map(self._name, inputs))
+        output, names = output or f"int8_{len(self.graph.node)}", list(map(self.name, inputs))
         self.graph.node.append(helper.make_node(operator, names, [output], **attributes))
         return output
 
@@ -93,7 +94,34 @@ def _convolution(op: _Writer, node: onnx.NodeProto, weights: Floats) -> None:
     node.input[1] = op("Mul", floats, scales[:, None, None, None])
     op.graph.node.append(node)
 
-# %% ../../nbs/api/serving/quantise.ipynb #21d20934
+# %% ../../nbs/api/serving/quantise.ipynb #f809d484
+def _fold_constants(graph: onnx.GraphProto, op: _Writer) -> None:
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    uses = Counter(
+        [name for node in graph.node for name in node.input] + [end.name for end in graph.output]
+    )
+    makers = {node.output[0]: node for node in graph.node}
+    for node in [each for each in graph.node if each.op_type in ("Add", "Sub", "Mul")]:
+        before, kind = makers.get(node.input[0]), node.op_type
+        if (
+            before is None
+            or uses[node.input[0]] > 1
+            or not {node.input[1], *before.input[1:]} <= set(constants)
+        ):
+            continue
+        is_norm = before.op_type == "LayerNormalization" and len(before.input) == 3
+        value = numpy_helper.to_array(constants[node.input[1]])
+        if value.ndim <= 1 and (is_norm or before.op_type == kind == "Add"):
+            for at in (1, 2) if kind == "Mul" else (-1,):
+                own = numpy_helper.to_array(constants[before.input[at]])
+                before.input[at] = op.name(
+                    {"Add": own + value, "Sub": own - value, "Mul": own * value}[kind]
+                )
+                constants[before.input[at]] = graph.initializer[-1]
+            before.output[0], makers[node.output[0]] = node.output[0], before
+            graph.node.remove(node)
+
+# %% ../../nbs/api/serving/quantise.ipynb #520ac87d
 _FEWEST_FILTERS = 16  # a convolution with fewer is a head
 
 
@@ -119,6 +147,7 @@ def quantise(
             graph.node.append(node)
             continue
         count += 1
+    _fold_constants(graph, op)
     used = {name for node in graph.node for name in node.input}
     kept = [tensor for tensor in graph.initializer if tensor.name in used]
     graph.ClearField("initializer")
