@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['NETWORK', 'TunedRecipe', 'Prior', 'Tuned']
 
-# %% ../../nbs/api/methods/tuned.ipynb #e08fe399
+# %% ../../nbs/api/methods/tuned.ipynb #0f7eee4d
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import ClassVar, Self
 
+import torch
 from pydantic import Field, NonNegativeFloat
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -23,11 +24,12 @@ from .adapters import completed
 from .base import Batch, Sources
 from .clip import COMPACT, Clip
 from .encoder import EncoderRecipe
+from .equations import class_logits, classification_loss
 from .fcem import fine_classes
 from .recipe import Augmentation, Recipe
 from .tffas import TfFas, TfFasRecipe
 
-# %% ../../nbs/api/methods/tuned.ipynb #5dd0eab8
+# %% ../../nbs/api/methods/tuned.ipynb #77abfaf6
 NETWORK = (
     *("backbone", "shape", "blocks", "image_size", "pixels"),
     *("projection", "projection_rank", "read_blocks"),
@@ -40,6 +42,7 @@ class TunedRecipe(EncoderRecipe):
     start_from: str = "pretrained"  # or another folder that `make pretrained` wrote
     keep: float = Field(default=0.5, gt=0, le=1)
     pull: NonNegativeFloat = 30
+    margin: NonNegativeFloat = 1
     start_weights: str = ""  # filled in by `resolved`
 
     def resolved(self) -> Self:
@@ -75,7 +78,7 @@ class Prior(nn.Module):
         moved = parameters_to_vector(layer.parameters()) - self.centre
         return self.strength * moved.square().sum()
 
-# %% ../../nbs/api/methods/tuned.ipynb #50dd42a3
+# %% ../../nbs/api/methods/tuned.ipynb #d3edb878
 class Tuned(Clip[TunedRecipe]):
     """The pretrained TF-FAS, tuned to other faces."""
 
@@ -115,4 +118,9 @@ class Tuned(Clip[TunedRecipe]):
         return self
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        return super().losses(batch) | {"prior": self.aids["prior"](self.head)}
+        logits = class_logits(self.top(batch.inputs), self.anchors, self.scale)
+        logits = torch.cat([logits[:, :1] + self.recipe.margin, logits[:, 1:]], dim=1)
+        return {
+            "classification": classification_loss(logits, self.allowed[batch.labels]),
+            "prior": self.aids["prior"](self.head),
+        }

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['METHODS', 'HOLDOUT', 'MANY', 'chosen_method', 'with_columns', 'train']
 
-# %% ../../nbs/api/serving/train.ipynb #da23769f
+# %% ../../nbs/api/serving/train.ipynb #6c38c9ce
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -27,6 +27,7 @@ from ..data.twins import SITTING
 from ..datasets.readers import whole_samples
 from ..datasets.simulated import with_simulated_attacks
 from ..methods.base import Method, Sources
+from ..methods.encoder import EncoderRecipe
 from ..methods.recipe import Recipe
 from ..methods.tuned import Tuned, TunedRecipe
 from ..pipeline.caption import CaptionSettings, caption_faces
@@ -38,7 +39,7 @@ from ..training.loop import Trainer, fit, started
 from ..training.saving import make_card, method_class, save_model, too_few
 from ..training.splits import frames_for, split_sources
 
-# %% ../../nbs/api/serving/train.ipynb #7db0ed4a
+# %% ../../nbs/api/serving/train.ipynb #3a857b5a
 METHODS = {
     "tffas": "tffas.methods.tffas.TfFas",
     "clip": "tffas.methods.clip.Clip",
@@ -54,7 +55,10 @@ METHODS = {
 def chosen_method(name: str | None, changes: Mapping[str, Any]) -> tuple[type[Method[Any]], Recipe]:
     """The class and the compact recipe of a method, given by its name or dotted path."""
     if name is None:
-        tuning = {*Recipe.model_fields, "start_from", "keep", "pull"}
+        tuning = {
+            *Recipe.model_fields,
+            *TunedRecipe.model_fields.keys() - EncoderRecipe.model_fields.keys(),
+        }
         name = "tuned" if set(changes) <= tuning else "tffas"
     if "." not in (path := METHODS.get(name.lower().replace("-", ""), name)):
         raise UserError(
