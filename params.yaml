@@ -30,7 +30,12 @@ demo:
     methods:
       tffas: {class: tffas.methods.tffas.TfFas, recipe: compact, learning_rate: 3.0e-5}
       clip: {class: tffas.methods.clip.Clip, recipe: compact, learning_rate: 3.0e-5}
-      ensemble: {class: tffas.methods.ensemble.Ensemble, recipe: compact, learning_rate: 5.0e-4}
+      ensemble:
+        class: tffas.methods.ensemble.Ensemble
+        recipe: compact
+        learning_rate: 5.0e-4
+        image_size: 96  # these two cut the compact recipe's time by more than half
+        steps: 60
       zero-shot: {class: tffas.methods.clip.Clip, recipe: zero_shot, about: CLIP with no training at all.}
       colour: {class: tffas.methods.colour.Colour, recipe: compact}
 
