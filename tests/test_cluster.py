@@ -184,10 +184,13 @@ def test_two_nodes_give_the_serial_scores_though_a_worker_is_killed(serial, two_
 RAY = """
 import sys
 from unittest.mock import patch
-from ray.scripts.scripts import main
+from types import SimpleNamespace
+from ray.scripts import scripts
+# A second node may join, while all the rest of Ray stays on loopback.
+scripts.ray_constants = SimpleNamespace(**vars(scripts.ray_constants) | {"ENABLE_RAY_CLUSTER": 1})
 sys.argv += ['--resources={"TPU": 0}', '--object-store-memory=100000000'] * (sys.argv[1] == "start")
 with patch("ray._private.node.Node.start_api_server"):
-    sys.exit(main())
+    sys.exit(scripts.main())
 """
 # In place of the pipeline: one task on the cluster, once both nodes are there.
 DVC = """

@@ -96,6 +96,15 @@ def test_each_of_siws_attacks_is_left_out_whole(benchmarks, attack):
     assert counts(benchmarks, f"siw-{attack}") == expected
 
 
+@pytest.mark.parametrize(("sources", "left_out"), [(("a",), True), (("a", "b"), False)])
+def test_flips_videos_are_left_out_only_of_an_unseen_dataset(sources, left_out, tmp_path):
+    faces = toy_faces(tmp_path, "ab", people=8)
+    faces["few_shot"] = faces.index % 3 == 0
+    recipe = Colour.recipes["compact"].changed(whole_target=False)
+    split = split_faces(faces, Protocol(sources=sources, target="b"), recipe, 0, 0)
+    assert faces.few_shot[faces.face.isin(split.target.face)].any() != left_out
+
+
 def test_five_shots_join_the_sources_and_are_never_tested(benchmarks):
     found = counts(benchmarks, "OCI-M-5shot+CelebA")
     assert found["test"] == (60, 200)

@@ -1410,6 +1410,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                      'tffas/training/batches.py'),
                                         'tffas.training.batches.Batches.__init__': ( 'api/training/batches.html#batches.__init__',
                                                                                      'tffas/training/batches.py'),
+                                        'tffas.training.batches.Batches.autocast': ( 'api/training/batches.html#batches.autocast',
+                                                                                     'tffas/training/batches.py'),
                                         'tffas.training.batches.Batches.make': ( 'api/training/batches.html#batches.make',
                                                                                  'tffas/training/batches.py'),
                                         'tffas.training.batches.Batches.pick': ( 'api/training/batches.html#batches.pick',

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Decoupler', 'ESTIMATORS', 'LOSSES', 'signed_loss', 'contrast_loss', 'Estimator', 'Club', 'Mine', 'Decoupling']
 
-# %% ../../nbs/api/methods/cedm.ipynb #81647df4
+# %% ../../nbs/api/methods/cedm.ipynb #186faa4f
 import math
 from abc import ABC, abstractmethod
 from typing import Literal
@@ -13,7 +13,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.nn.functional import normalize, softplus
+from torch.nn.functional import normalize, pad, softplus
 
 from ..core.device import autocast
 from ..core.fingerprint import Choices
@@ -102,7 +102,7 @@ LOSSES = Choices(
     }
 )
 
-# %% ../../nbs/api/methods/cedm.ipynb #5f9a8b5f
+# %% ../../nbs/api/methods/cedm.ipynb #2adc5203
 class Decoupling(nn.Module):
     """The caption features of the training set, and a loss against them."""
 
@@ -117,7 +117,9 @@ class Decoupling(nn.Module):
     ) -> None:
         super().__init__()
         self.kind, self.scale, self.loss_weight = kind, scale, weight
-        self.register_buffer("captions", captions, persistent=False)
+        # Padded, so that one compiled graph serves training sets of many sizes.
+        padded = pad(captions, (0, 0, 0, -len(captions) % 10_000))
+        self.register_buffer("captions", padded, persistent=False)
         self.estimator = ESTIMATORS[kind](captions.shape[1]) if kind in ESTIMATORS else None
 
     def forward(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['balanced_batches', 'Batches']
 
-# %% ../../nbs/api/training/batches.ipynb #740f09ab
+# %% ../../nbs/api/training/batches.ipynb #e98a8717
 import math
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..core.device import autocast
+from ..core.device import uses_bf16
 from ..core.names import LABELS
 from ..data.depth import read_depth
 from ..methods.base import Batch
@@ -38,7 +38,7 @@ def balanced_batches(
         shares.append(random.permuted(rounds, axis=1).ravel()[: steps * size].reshape(steps, size))
     return np.concatenate(shares, axis=1)
 
-# %% ../../nbs/api/training/batches.ipynb #082831b7
+# %% ../../nbs/api/training/batches.ipynb #cc62a88b
 class Batches:
     """The training batches of one run."""
 
@@ -47,6 +47,7 @@ class Batches:
     ) -> None:
         self.inputs, self.recipe, self.seed = inputs, inputs.recipe, seed
         self.keys = inputs.fill_for_training(faces)
+        self.in_bf16 = uses_bf16(inputs.device, self.recipe.precision)
         self.views = (self.recipe.augment, *self.recipe.extra_views)
         self.schedule = balanced_batches(faces, self.recipe.batch, self.recipe.steps, seed)
         places = faces.label.map(LABELS.index), faces.domain.map(list(domains).index)
@@ -54,6 +55,10 @@ class Batches:
         if "depth" in self.recipe.columns:
             self.map_of_face, names = pd.factorize(faces.depth)
             self.depth_maps = read_depth(names, inputs.store)
+
+    def autocast(self) -> torch.autocast:
+        """The step's precision. Asking the device for it here would break a compiled graph."""
+        return torch.autocast(self.inputs.device.type, torch.bfloat16, enabled=self.in_bf16)
 
     def pick(self, step: int) -> list[Tensor]:
         """The arguments of `make` for a step."""
@@ -73,7 +78,7 @@ class Batches:
         """The batch, from what `pick` has put on the device."""
         if not self.recipe.cached_views:
             views = [augment(kept, *each) for each in zip(draws, self.views, strict=True)]
-            with autocast(kept.device, self.recipe.precision):
+            with self.autocast():
                 kept = self.inputs.stem(torch.cat(views))
         depth = None if maps is None else move(maps[:, None], draws[0], self.recipe.augment)
         return Batch(

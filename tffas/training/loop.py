@@ -6,9 +6,10 @@
 __all__ = ['SECONDS_BETWEEN_SAVES', 'rate_factor', 'build_optimizer', 'match_layouts', 'record_losses', 'started',
            'scoring_batch', 'score_faces', 'Trainer', 'fit']
 
-# %% ../../nbs/api/training/loop.ipynb #d0cd323e
+# %% ../../nbs/api/training/loop.ipynb #a9dff01a
 import math
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -104,7 +105,7 @@ def score_faces(
             scores.append(method.score(inputs.for_scoring(faces[start : start + size])))
     return torch.cat(scores).cpu()
 
-# %% ../../nbs/api/training/loop.ipynb #53502084
+# %% ../../nbs/api/training/loop.ipynb #609628d1
 class Trainer:
     """A method with its data and its optimiser."""
 
@@ -125,12 +126,13 @@ class Trainer:
         self.inputs.room = make_room(self.method, lambda: self.forward(0), free_bytes(self.device))
         self.inputs.hold(self.inputs.views, self.batches.keys.ravel().tolist())
         if should_compile(self.device, self.recipe):
+            warnings.filterwarnings("ignore", r"\s*(TensorFloat32|Online softmax)")  # mere advice
             self.losses = torch.compile(self.losses, mode="reduce-overhead", dynamic=False)
 
     def batch_losses(self, *picked: Tensor) -> dict[str, Tensor]:
         """The losses, from what the host has picked. This is the part that is compiled."""
         batch = self.batches.make(*picked)
-        with autocast(self.device, self.recipe.precision):
+        with self.batches.autocast():
             return self.method.losses(batch)
 
     def forward(self, number: int) -> dict[str, Tensor]:

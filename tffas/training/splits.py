@@ -48,7 +48,7 @@ def frames_for(faces: pd.DataFrame, recipe: Recipe) -> pd.DataFrame:
         raise UserError(f"a recipe needs the frames '{recipe.frames}': add them to prepare.frames")
     return faces[faces.pick.isin([recipe.frames, "any"])]
 
-# %% ../../nbs/api/training/splits.ipynb #6226da6a
+# %% ../../nbs/api/training/splits.ipynb #f3a6b278
 @dataclass(frozen=True)
 class Split:
     """The faces of one run."""
@@ -66,7 +66,9 @@ def split_faces(
     faces = faces.reset_index(drop=True)
     role = roles(faces, protocol)
     sources = faces[role.isin(["train", "spare", "dev"])]
-    target = faces[(role == "test") & (recipe.whole_target | ~faces.few_shot)]
+    # FLIP leaves its few-shot videos out of an unseen dataset, not out of a dataset's own protocol.
+    is_whole = recipe.whole_target or protocol.target in protocol.sources
+    target = faces[(role == "test") & (is_whole | ~faces.few_shot)]
     if target.empty:
         raise UserError(f"nobody is left to test on in '{protocol.target}': too few people fit")
     copies = sources[["face", "path"]].merge(target[["face", "path"]], on="face")
