@@ -2,7 +2,7 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 READY := .venv/.installed
 
-.PHONY: repro plan prune experiments bench pretrained test lab docs readme links params quiet
+.PHONY: repro plan prune experiments bench pretrained test lab docs site readme links params quiet
 
 repro: links params quiet  ## the whole pipeline, for the profile that params.yaml names
 	.venv/bin/dvc repro
@@ -50,9 +50,13 @@ docs: $(QUARTO_ENV) $(READY)  ## the site, from the notebooks' stored outputs
 	$(if $(CONDA),,$(error make docs needs quarto, micromamba, mamba or conda on PATH))
 	"$(CONDA)" create --yes --prefix "$(CURDIR)/.quarto-env" --override-channels --channel conda-forge "quarto=1.9"
 
-readme: $(READY)  ## README.md from nbs/index.ipynb, with its links moved up a folder
-	.venv/bin/jupyter nbconvert --to markdown --stdout --log-level=ERROR nbs/index.ipynb \
-	  | sed -E 's,]\((guide|images)/,](nbs/\1/,g' > README.md
+site: docs  ## the same, served to this machine alone; its search does not work from a file
+	.venv/bin/python -m http.server --bind 127.0.0.1 --directory _docs 8000
+
+AS_MARKDOWN := .venv/bin/jupyter nbconvert --to markdown --stdout --log-level=ERROR
+readme: $(READY)  ## README.md, with its links moved up a folder, and CREDITS.md
+	$(AS_MARKDOWN) nbs/index.ipynb | sed -E 's,]\((api|guide|images)/,](nbs/\1/,g' > README.md
+	$(AS_MARKDOWN) nbs/guide/credits.ipynb > CREDITS.md
 
 # DVC calls a params.yaml with a tab or a repeated key corrupted, and a misspelt `profile` missing.
 params: $(READY)

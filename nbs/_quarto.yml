@@ -2,12 +2,15 @@ project:
   type: website
   output-dir: _docs
 
+filters: [links.lua]
+
 format:
   html:
     theme: default  # the others fetch their fonts from the network
     html-math-method: mathml
     css: styles.css
     toc: true
+    code-overflow: wrap
     grid: {body-width: 920px}
 
 website:
@@ -22,7 +25,9 @@ website:
         contents:
           - guide/quick_start.ipynb
           - guide/own_data.ipynb
+          - guide/deploy.ipynb
           - guide/papers.ipynb
+          - guide/benchmarks.ipynb
           - guide/explore.ipynb
           - guide/new_method.ipynb
       - section: Methods
@@ -38,6 +43,7 @@ website:
           - guide/outputs.ipynb
           - guide/limits.ipynb
           - guide/developing.ipynb
+          - guide/credits.ipynb
       - section: API
         contents:
           - api/package.ipynb

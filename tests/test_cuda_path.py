@@ -95,8 +95,10 @@ def test_a_step_neither_waits_for_the_device_nor_reads_the_host(name, trainer, m
         for name in METHODS
     ],
 )
-def test_the_losses_compile_to_one_graph_once(name, trainer, sources, tmp_path):
+def test_the_losses_compile_to_one_graph_once(name, trainer, sources, tmp_path, monkeypatch):
     """Through changes of seed and rate, and scoring in between, with the eager results."""
+    asking = torch.compiler.disable(torch.cpu.get_capabilities)  # as asking a GPU breaks a graph
+    monkeypatch.setattr(torch.cpu, "get_capabilities", asking)
     torch.compiler.reset()
     eager, compiled = trainer(name), trainer(name)
     counter = CompileCounterWithBackend("aot_eager")

@@ -15,13 +15,17 @@ from tffas.data.prepare import PrepareSettings
 from tffas.data.scan import ScanSettings
 from tffas.methods.ensemble import EnsembleRecipe
 from tffas.methods.flip import FlipRecipe
+from tffas.methods.gdfas import GdFasRecipe
 from tffas.methods.recipe import Augmentation
+from tffas.methods.ssdg import SsdgRecipe
 from tffas.methods.tffas import TfFasRecipe
+from tffas.methods.tuned import TunedRecipe
 from tffas.pipeline.caption import CaptionSettings
 from tffas.pipeline.cluster import ClusterSettings
 from tffas.pipeline.plan import PlanSettings
 from tffas.text.paraphrase import ParaphraseSettings
 from tffas.training.config import Experiment, TableRow, TrainSettings
+from tffas.training.protocols import Protocol
 
 NBS = CHECKOUT / "nbs"
 
@@ -33,17 +37,17 @@ def prose(notebook):
 
 def anchors(notebook):
     headings = re.findall(r"^#+ (.+)", prose(notebook), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+    return {heading.replace(" ", "-") for heading in headings}  # as JupyterLab names them
 
 
-def test_the_readme_is_made_from_the_index(tmp_path):
-    (tmp_path / "nbs").mkdir()
-    for name in ("Makefile", "nbs/index.ipynb"):
+def test_the_readme_and_the_credits_are_made_from_their_notebooks(tmp_path):
+    (tmp_path / "nbs/guide").mkdir(parents=True)
+    for name in ("Makefile", "nbs/index.ipynb", "nbs/guide/credits.ipynb"):
         shutil.copy(CHECKOUT / name, tmp_path / name)
     (tmp_path / ".venv").symlink_to(sys.prefix)
     subprocess.run(["make", "--old-file=.venv/.installed", "readme"], cwd=tmp_path, check=True)
-    fresh, committed = ((root / "README.md").read_text() for root in (tmp_path, CHECKOUT))
-    assert fresh == committed, "run make readme"
+    for name in ("README.md", "CREDITS.md"):
+        assert (tmp_path / name).read_text() == (CHECKOUT / name).read_text(), "run make readme"
 
 
 def test_every_link_within_the_project_leads_to_a_file_and_a_heading():
@@ -70,8 +74,9 @@ def test_every_guide_page_is_in_the_readme_and_the_sidebar():
     "kind",
     [
         *(ScanSettings, PlanSettings, PrepareSettings, CaptionSettings, ParaphraseSettings),
-        *(DepthSettings, ClusterSettings, TrainSettings, Experiment, TableRow),
+        *(DepthSettings, ClusterSettings, TrainSettings, Experiment, TableRow, Protocol),
         *(TfFasRecipe, FlipRecipe, EnsembleRecipe, Augmentation),
+        *(SsdgRecipe, GdFasRecipe, TunedRecipe),
     ],
 )
 def test_the_settings_page_explains_every_key(kind):

@@ -28,7 +28,7 @@ from ..core.errors import plain_errors
 from ..serving.model import Judge
 from ..text.backbone import write_tiny_clip
 
-# %% ../../nbs/api/bench/main.ipynb #3fb4bc0e
+# %% ../../nbs/api/bench/main.ipynb #81446313
 Table = tuple[str, pd.DataFrame]  # with its title
 
 
@@ -42,7 +42,7 @@ class Part(StrEnum):
     frame = "frame"
     scale = "scale"
 
-
+# %% ../../nbs/api/bench/main.ipynb #b7e4fa15
 @dataclass(frozen=True)
 class Bench:
     """The parts, and what they share."""

@@ -78,7 +78,7 @@ def absent(path: Path) -> AbsentDataset:
         cure = f"Expected {OWN_LAYOUT}"
     return AbsentDataset(f"{path} {cause}. {cure}")
 
-# %% ../../nbs/api/datasets/readers.ipynb #52b597a1
+# %% ../../nbs/api/datasets/readers.ipynb #4c96a1ba
 def _read_folder(
     root: Path, listing: Listing, name: str | None, subset: int | None, live: str | None
 ) -> Dataset:
@@ -113,7 +113,7 @@ def _read_folder(
                 f"{root} holds several datasets ({', '.join(several)}); name one's folder"
             )
 
-
+# %% ../../nbs/api/datasets/readers.ipynb #737dd261
 def read_dataset(
     path: Path | str,  # a folder, or a CSV file
     name: str | None = None,  # its domain, unless it brings its own; by default O, C… or "own"
@@ -139,7 +139,7 @@ def read_dataset(
         )
     return dataset
 
-# %% ../../nbs/api/datasets/readers.ipynb #b511d1eb
+# %% ../../nbs/api/datasets/readers.ipynb #75769439
 def _counts(dataset: Dataset) -> list[dict[str, str | int]]:
     keys = [(entry.domain or dataset.name, entry.split, entry.label) for entry in dataset.entries]
     found = Counter(key for key, entry in zip(keys, dataset.entries, strict=True) if entry.file)
@@ -169,7 +169,7 @@ def check(path: Path | str, live_label: str | None = None) -> dict[str, Any]:
     """The reader of a dataset, its counts by domain, split and class, and what is missing."""
     return summary(read_dataset(path, live_label=live_label))
 
-
+# %% ../../nbs/api/datasets/readers.ipynb #671b4daa
 def shortfall(result: dict[str, Any]) -> str:
     """One line on what a checked dataset lacks, and what in it has no place; "" if it is whole."""
     faults = []

@@ -60,7 +60,7 @@ def locate(
             unplaced.append(file)
     return unplaced
 
-# %% ../../nbs/api/datasets/samples.ipynb #bfe57083
+# %% ../../nbs/api/datasets/samples.ipynb #0daacf5b
 COLUMNS = (
     *("sample", "domain", "label", "subject", "split", "few_shot"),
     *("path", "kind", "second_frame", "box", "simulation", "stamp", "reader"),
@@ -72,7 +72,7 @@ Counts = dict[tuple[str, str, str], int]  # by domain, split and label; label "a
 class AbsentDataset(UserError):
     """There is nothing at all where a dataset should be."""
 
-
+# %% ../../nbs/api/datasets/samples.ipynb #01037bf2
 @dataclass(frozen=True)
 class Dataset:
     """What a reader made of a folder."""

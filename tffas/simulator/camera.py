@@ -78,7 +78,7 @@ def random_camera(rng: Generator, face: float) -> Camera:
         tint=(tint[0], tint[1]) if rng.random() < 0.08 else None,
     )
 
-# %% ../../nbs/api/simulator/camera.ipynb #a4224f0a
+# %% ../../nbs/api/simulator/camera.ipynb #606908c1
 _SKIN_WARMTH = 0.17
 
 
@@ -119,7 +119,7 @@ def _develop(frame: Picture, camera: Camera, rng: Generator) -> Picture:
     _, jpeg = cv2.imencode(".jpg", cv2.cvtColor(frame, cv2.COLOR_RGB2BGR), options)
     return np.asarray(cv2.imdecode(jpeg, cv2.IMREAD_COLOR_RGB))
 
-
+# %% ../../nbs/api/simulator/camera.ipynb #a6f7b8ab
 def photograph(
     scene: Scene,
     camera: Camera,

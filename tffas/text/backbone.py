@@ -17,7 +17,7 @@ from ..core.files import read_json, write_json
 from ..core.fingerprint import file_fingerprint, fingerprint
 from ..core.settings import Settings
 
-# %% ../../nbs/api/text/backbone.ipynb #508bae6b
+# %% ../../nbs/api/text/backbone.ipynb #17e09029
 HUB_REPOSITORIES = {
     "ViT-B-16-quickgelu": "timm/vit_base_patch16_clip_224.openai",
     "ViT-B-32-quickgelu": "timm/vit_base_patch32_clip_224.openai",
@@ -40,7 +40,7 @@ def _repository(backbone: str) -> str:
         return str(get_pretrained_cfg(model, tag).get("hf_hub", "")).rstrip("/")
     return name if library == "hf-hub" else HUB_REPOSITORIES.get(backbone, "")
 
-
+# %% ../../nbs/api/text/backbone.ipynb #6713c799
 def _download(repository: str) -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.constants import HF_HUB_CACHE

@@ -111,7 +111,7 @@ def entries(settings: TrainSettings) -> dict[str, dict[str, Any]]:
             found[name] = entry
     return found
 
-# %% ../../nbs/api/training/config.ipynb #c4a2e0ea
+# %% ../../nbs/api/training/config.ipynb #a383aada
 @dataclass(frozen=True)
 class Cell:
     """One cell of one table."""
@@ -142,7 +142,7 @@ def _experiments(settings: TrainSettings) -> dict[str, Experiment]:
         experiments["methods"] = Experiment(title=title, protocols=protocols, rows=dict(others))
     return experiments
 
-
+# %% ../../nbs/api/training/config.ipynb #bb23d504
 def table_cells(settings: TrainSettings, samples: pd.DataFrame) -> list[Cell]:
     """Every cell of every table, in order, whether or not its datasets are here."""
     entered, cells = settings.protocols or leave_one_out(samples), []
