@@ -12,7 +12,8 @@ from scipy.stats import binom
 
 import tffas
 from tffas.core.errors import UserError
-from tffas.serving.calibrate import live_threshold, upper_bound
+from tffas.evaluation.intervals import upper_bound
+from tffas.serving.calibrate import live_threshold
 from tffas.serving.example import example_photo
 from tffas.training.card import Card
 

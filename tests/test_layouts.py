@@ -125,7 +125,7 @@ def test_a_table_takes_memory_in_proportion(tmp_path):
     rows = "".join(f"{'live' if n % 2 else 'print'},0.{n:06}\n" for n in range(350_000))
     (tmp_path / "scores.csv").write_text("label,score\n" + rows)  # 5 MB
     program = (
-        "import sys, pathlib, sklearn.metrics\n"
+        "import sys, pathlib\n"
         "from tffas.evaluation.scores import summarise\n"
         "peak = lambda: int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])\n"
         "before = peak(); summarise(pathlib.Path(sys.argv[1]), threshold=0.5)\n"

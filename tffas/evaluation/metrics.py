@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
 
-# %% ../../nbs/api/evaluation/metrics.ipynb #30cdb012
+# %% ../../nbs/api/evaluation/metrics.ipynb #42e5c32d
 def both_classes(live: ArrayLike) -> bool:
     """Whether there is at least one live sample and one attack."""
     return bool(np.any(live) and not np.all(live))
@@ -24,17 +24,16 @@ def roc(live: ArrayLike, scores: ArrayLike) -> tuple[Floats, Floats]:
     """FPR and TPR at every threshold, rising; empty without both classes."""
     if not both_classes(live):
         return np.empty(0), np.empty(0)
-    from sklearn.metrics import roc_curve  # takes a second, which most runs need not spend
-
-    fpr, tpr, _ = roc_curve(live, scores, drop_intermediate=False)
-    return 100 * fpr, 100 * tpr
+    _, ranks = np.unique(-np.asarray_chkfinite(scores, float), return_inverse=True)
+    is_live = np.asarray(live, bool)
+    attacks, faces = (np.r_[0, np.bincount(ranks, side).cumsum()] for side in (~is_live, is_live))
+    return 100 * (attacks / attacks[-1]), 100 * (faces / faces[-1])
 
 
 def auc(live: ArrayLike, scores: ArrayLike) -> float:
     """The area under the ROC curve."""
-    from sklearn.metrics import roc_auc_score
-
-    return 100 * float(roc_auc_score(live, scores)) if both_classes(live) else math.nan
+    fpr, tpr = roc(live, scores)
+    return round(float(np.trapezoid(tpr, fpr)) / 100, 10) if len(fpr) else math.nan
 
 
 def tpr_at_fpr(live: ArrayLike, scores: ArrayLike, limit: float = 1.0) -> float:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['panels', 'draw_roc', 'draw_scores', 'draw_steps', 'draw_features']
 
-# %% ../../nbs/api/evaluation/plots.ipynb #a8c626e0
+# %% ../../nbs/api/evaluation/plots.ipynb #d19dd746
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -16,7 +16,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
-from sklearn.manifold import TSNE
 
 from ..core.names import LABELS
 from .metrics import auc, roc
@@ -93,7 +92,7 @@ def draw_steps(
     panel.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     _finish(panel, "step", unit, "not trained")
 
-# %% ../../nbs/api/evaluation/plots.ipynb #fefa1cbf
+# %% ../../nbs/api/evaluation/plots.ipynb #4b6fad01
 def draw_features(
     panel: Axes,
     features: ArrayLike,  # (N, D); rows with NaN are passed over
@@ -105,6 +104,8 @@ def draw_features(
     known = np.flatnonzero(np.isfinite(features).all(1))
     chosen = np.random.default_rng(0).permutation(known)[:points]
     if len(np.unique(features[chosen], axis=0)) > 3:
+        from sklearn.manifold import TSNE  # which a deployment lacks
+
         tsne = TSNE(perplexity=min(30, len(chosen) / 3), metric="cosine", random_state=0)
         xy = tsne.fit_transform(features[chosen])
         placed = faces.iloc[chosen].assign(x=xy[:, 0], y=xy[:, 1])
