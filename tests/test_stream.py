@@ -132,7 +132,7 @@ def test_watch_and_evaluate_run_without_torch(model, tmp_path):
     words = "evaluate", model.folder, tmp_path / "data", "--json", "--out", tmp_path / "page"
     output, loaded = heavy_imports(*words)
     summary = json.loads(output)
-    assert "torch" not in loaded and summary["mistakes"] == [
+    assert loaded == {"pandas"} and summary["mistakes"] == [
         str(tmp_path / "data/desk/print/<b>1.png")
     ]
     assert (summary["apcer"], summary["bpcer"]) == (pytest.approx(100 / 6), 0)

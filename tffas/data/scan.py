@@ -52,7 +52,7 @@ class ScanSettings(Settings):
             for name, given in self.datasets.items()
         }
 
-# %% ../../nbs/api/data/scan.ipynb #c805c893
+# %% ../../nbs/api/data/scan.ipynb #39e63758
 def _readers(settings: ScanSettings, root: Path) -> dict[str, Callable[[], Dataset]]:
     options = settings.celeba_subset, settings.live_label
     readers: dict[str, Callable[[], Dataset]] = {
@@ -79,7 +79,7 @@ def _read_all(settings: ScanSettings, profile: Profile) -> tuple[dict[str, Datas
         raise UserError(f"params.yaml: {profile.name}.scan names no datasets and no portraits")
     if absent and not (datasets and settings.skip_absent_datasets):
         lines = ["datasets are absent:", *absent.values()]
-        if len(absent) + len(datasets) > 1:
+        if len(absent) + len(datasets) > 1 and not settings.skip_absent_datasets:
             lines.append(
                 "To run the protocols that the other datasets allow, set "
                 f"{profile.name}.scan.skip_absent_datasets: true in params.yaml."
