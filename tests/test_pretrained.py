@@ -50,7 +50,7 @@ def test_the_readmes_three_lines_run(tmp_path):
     [lines, *_] = re.findall(
         r"```python\n(.*?)```", (CHECKOUT / "README.md").read_text(), re.DOTALL
     )
-    assert len(lines.strip().splitlines()) == 3
+    assert len(list(filter(None, lines.splitlines()))) == 3
     save(sitter(1), tmp_path / "me.jpg")
     printed = subprocess.check_output([sys.executable, "-c", lines], cwd=tmp_path, text=True)
     assert printed.strip() == "live"
