@@ -1427,6 +1427,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                 'tffas/training/card.py'),
                                      'tffas.training.card._migrated': ('api/training/card.html#_migrated', 'tffas/training/card.py'),
                                      'tffas.training.card.file_marks': ('api/training/card.html#file_marks', 'tffas/training/card.py'),
+                                     'tffas.training.card.has_seen': ('api/training/card.html#has_seen', 'tffas/training/card.py'),
                                      'tffas.training.card.score_marks': ('api/training/card.html#score_marks', 'tffas/training/card.py')},
             'tffas.training.checkpoint': { 'tffas.training.checkpoint.History': ( 'api/training/checkpoint.html#history',
                                                                                   'tffas/training/checkpoint.py'),

@@ -64,7 +64,7 @@ def time_method(
             trainer.score(scored, recipe.precision)
         return (clock[-1] - clock[1]) / steps, (time.perf_counter() - began) / len(scored)
 
-# %% ../../nbs/api/pipeline/plan.ipynb #a4feae45
+# %% ../../nbs/api/pipeline/plan.ipynb #49c8f06f
 CROP_BYTES = 3 * CROP_SIZE**2
 
 
@@ -97,11 +97,8 @@ def _costs(grid: Grid, parts: dict[str, pd.Series], timed_steps: int) -> pd.Data
         tested = sum(frames(job.protocol, "test", recipe.frames) for job in (first, *others))
         scores = tested * max(1, math.ceil(recipe.steps / recipe.score_every))
         scores += frames(first.protocol, "dev", recipe.frames)
-        size, key, runs = (
-            12 * scores,
-            (first.method, len(sources)),
-            1 + len(others),
-        )  # 12 characters each
+        key, runs = (first.method, len(sources)), 1 + len(others)
+        size = 12 * scores  # characters
         if grid.settings.keeps_weights(first.method, first.seed):
             if key not in weights:
                 state = kind(recipe, ["live", "attack"], sources).state_dict()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['evaluate', 'summary_table', 'evaluation_text']
 
-# %% ../../nbs/api/serving/evaluate.ipynb #2c96e97c
+# %% ../../nbs/api/serving/evaluate.ipynb #abf39bb6
 import math
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from ..evaluation.intervals import interval, share_interval
 from ..evaluation.scores import all_rates
 from .labelled import scored_samples
 from .scorer import Scorer
-from ..training.card import Card
+from ..training.card import Card, has_seen
 
 # %% ../../nbs/api/serving/evaluate.ipynb #b7a9f894
 def _share(table: pd.DataFrame) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def _rates(table: pd.DataFrame, threshold: float | None) -> dict[str, Any]:
         }
     )
 
-# %% ../../nbs/api/serving/evaluate.ipynb #399892b0
+# %% ../../nbs/api/serving/evaluate.ipynb #3e264cb5
 def _notes(table: pd.DataFrame, card: Card, seen: dict[str, int]) -> list[str]:
     notes = [
         f"The model was {how} on {count:,} of these files, so the rates are too good."
@@ -84,9 +84,7 @@ def evaluate(
     table["wrong"] = ((table.verdict == "live") != (table.label == "live")) & (
         card.threshold is not None
     )
-    seen = {
-        how: int(table.file.str[:12].isin(marks.split()).sum()) for how, marks in card.files.items()
-    }
+    seen = {how: sum(has_seen(card, how, table.file)) for how in card.files}
     distance = (table.score - (card.threshold or 0)).abs().where(table.status == "ok", -1)
     mistakes = table.loc[distance[table.wrong].sort_values(ascending=False, kind="stable").index]
     summary = _rates(table, card.threshold) | {
