@@ -21,7 +21,7 @@ bench: $(READY)  ## our speed beside the baseline's; ARGS=--help lists the parts
 	.venv/bin/python -m tffas.bench.main $(ARGS)
 
 pretrained: $(READY)  ## build the pretrained model anew, from PORTRAITS=folder
-	.venv/bin/python -m tffas.serving.pretrain "$(PORTRAITS)" --out pretrained
+	.venv/bin/python -m tffas.commands.pretrain "$(PORTRAITS)" --out pretrained
 
 test: $(READY)
 	.venv/bin/ruff check .

@@ -52,10 +52,12 @@ website:
           - {section: simulator, contents: api/simulator/*.ipynb}
           - {section: data, contents: api/data/*.ipynb}
           - {section: text, contents: api/text/*.ipynb}
+          - {section: networks, contents: api/networks/*.ipynb}
           - {section: methods, contents: api/methods/*.ipynb}
           - {section: training, contents: api/training/*.ipynb}
           - {section: evaluation, contents: api/evaluation/*.ipynb}
           - {section: pipeline, contents: api/pipeline/*.ipynb}
           - {section: serving, contents: api/serving/*.ipynb}
+          - {section: commands, contents: api/commands/*.ipynb}
           - {section: bench, contents: api/bench/*.ipynb}
           - {section: stages, contents: stages/*.ipynb}

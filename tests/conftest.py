@@ -31,7 +31,7 @@ def tiny_pretrained(tmp_path_factory, tiny_backbone):
     from footage import photo
     from models import save
 
-    from tffas.serving.pretrain import pretrain
+    from tffas.commands.pretrain import pretrain
 
     root = tmp_path_factory.mktemp("tiny-pretrained")
     for person in range(1, 5):

@@ -79,7 +79,7 @@ def trained(tiny_backbone, tmp_path_factory, tmp_path):
     return copy
 
 
-PROGRAM = [sys.executable, "-c", "from tffas.serving.cli import main; main()"]
+PROGRAM = [sys.executable, "-c", "from tffas.commands.cli import main; main()"]
 
 
 def heavy_imports(*words, **options):

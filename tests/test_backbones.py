@@ -6,11 +6,11 @@ import timm
 import torch
 
 from tffas.core.errors import UserError
-from tffas.methods import towers
 from tffas.methods.base import Sources
 from tffas.methods.clip import Clip
 from tffas.methods.encoder import EncoderRecipe, build_encoder, load_clip_weights
 from tffas.methods.tffas import TfFas
+from tffas.networks import towers
 from tffas.text.backbone import write_tiny_clip
 from tffas.text.prompts import load_prompts
 from tffas.training.card import Card

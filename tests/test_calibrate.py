@@ -11,9 +11,9 @@ from models import save, spoof
 from scipy.stats import binom
 
 import tffas
+from tffas.commands.calibrate import live_threshold
 from tffas.core.errors import UserError
 from tffas.evaluation.intervals import upper_bound
-from tffas.serving.calibrate import live_threshold
 from tffas.serving.example import example_photo
 from tffas.training.card import Card
 

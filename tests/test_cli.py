@@ -15,7 +15,7 @@ from models import PROGRAM, heavy_imports, save
 from models import folder as folder
 
 import tffas
-from tffas.serving.cli import main
+from tffas.commands.cli import main
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from tffas.methods.flip import Flip
 from tffas.methods.gdfas import GdFas
 from tffas.methods.ssdg import Ssdg
 from tffas.methods.tffas import TfFas
-from tffas.methods.vit import Block
+from tffas.networks.vit import Block
 from tffas.text.prompts import load_prompts
 from tffas.training import loop
 from tffas.training.gpu import should_compile

@@ -17,9 +17,9 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import tffas
+from tffas.commands import export as exporting
 from tffas.core.errors import UserError
 from tffas.core.fingerprint import file_fingerprint
-from tffas.serving import export as exporting
 from tffas.serving.scorer import onnx_scorer, onnx_session, torch_scorer
 from tffas.training.card import Card
 

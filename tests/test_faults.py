@@ -17,6 +17,8 @@ from models import PROGRAM, save
 from models import folder as folder
 from test_report import cells_of, make_study
 
+from tffas.commands.export import export
+from tffas.commands.train import train
 from tffas.core.errors import UserError, plain_errors
 from tffas.core.settings import Profile
 from tffas.core.sheets import MAX_SHEET_MB, write_table
@@ -28,8 +30,6 @@ from tffas.methods.tffas import TfFas
 from tffas.pipeline import stage
 from tffas.pipeline.evaluate import evaluate
 from tffas.serving.example import example_model
-from tffas.serving.export import export
-from tffas.serving.train import train
 from tffas.training.card import Card
 from tffas.training.config import TrainSettings
 
@@ -208,7 +208,7 @@ def test_a_full_disk_leaves_the_last_report(tmp_path):
             "TFFAS_FACE_MODELS",
         ),
         pytest.param(
-            "methods.experts",
+            "networks.experts",
             "resnet('resnet18.a1_in1k', 2, pretrained=True)",
             "models--timm--resnet18.a1_in1k",
             marks=pytest.mark.long,

@@ -14,13 +14,13 @@ from safetensors.torch import load_file
 from test_train import write_people
 
 import tffas
+from tffas.commands.pretrain import CHOSEN, RECIPE
 from tffas.core.errors import UserError
 from tffas.core.files import PRETRAINED
 from tffas.core.settings import Profile
 from tffas.data import prepare
 from tffas.data.portraits import orl_portrait
 from tffas.data.simulate import simulate
-from tffas.serving.pretrain import CHOSEN, RECIPE
 from tffas.training.card import Card
 from tffas.training.config import TrainSettings
 from tffas.training.inputs import Inputs
@@ -58,8 +58,8 @@ def test_the_readmes_three_lines_run(tmp_path):
 
 def test_the_packaged_model_is_never_changed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    from tffas.serving.calibrate import calibrate
-    from tffas.serving.export import export
+    from tffas.commands.calibrate import calibrate
+    from tffas.commands.export import export
 
     for change in (lambda: calibrate(PRETRAINED, tmp_path), lambda: export(PRETRAINED)):
         with pytest.raises(UserError, match="give --out"):

@@ -149,7 +149,8 @@ def test_a_parameter_takes_effect_and_a_misspelt_one_stops(copy, tmp_path, monke
 # ---- Imports -------------------------------------------------------------------------------------
 
 # A folder imports only from those before its own.
-LAYERS = "core datasets simulator data text evaluation methods training pipeline serving bench"
+LAYERS = """core datasets simulator data text evaluation networks methods training pipeline serving
+commands bench"""
 
 
 def imported_modules(source):
@@ -183,7 +184,7 @@ def test_imports_point_one_way():
 
 
 def test_data_evaluation_and_settings_load_no_torch():
-    modules = ["tffas", "tffas.core.settings", "tffas.pipeline.stage", "tffas.serving.cli"]
+    modules = ["tffas", "tffas.core.settings", "tffas.pipeline.stage", "tffas.commands.cli"]
     for folder in ("datasets", "simulator", "data", "evaluation"):
         modules += [f"tffas.{folder}.{path.stem}" for path in CHECKOUT.glob(f"tffas/{folder}/*.py")]
     code = f"import sys, {', '.join(modules)}; sys.exit('torch' in sys.modules)"

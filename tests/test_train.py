@@ -15,8 +15,8 @@ from models import PROGRAM, save, spoof
 from models import folder as folder
 
 import tffas
+from tffas.commands import calibrate as calibrating
 from tffas.core.errors import UserError
-from tffas.serving import calibrate as calibrating
 from tffas.serving.example import example_model, example_photo
 from tffas.training.card import Card
 

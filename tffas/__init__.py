@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tffas.serving.model import Model
+    from tffas.commands.model import Model
 
 __version__ = "0.1.0"
 
 # %% ../nbs/api/package.ipynb #17da7270
 def load(model: Path | str = "pretrained") -> "Model":
     """Open the model that comes with the package, or a folder from `tffas train` or from a run."""
-    from tffas.serving.model import Model
+    from tffas.commands.model import Model
 
     return Model(model)
 
@@ -33,7 +33,7 @@ def train(
     **changes: Any,  # values of the recipe, such as steps=600
 ) -> "Model":
     """Train a model, save it and open it."""
-    from tffas.serving.train import train
+    from tffas.commands.train import train
 
     out = Path(out).expanduser()
     train(Path(data).expanduser(), out, seed, changes, method, live_label, replace)

@@ -16,10 +16,10 @@ import pandas as pd
 from PIL import Image, ImageOps
 
 from .measure import Cost, race
+from ..commands.model import Judge
 from ..data.media import Pixels
 from ..data.portraits import orl_portrait
 from ..data.simulate import simulate
-from ..serving.model import Judge
 
 # %% ../../nbs/api/bench/frames.ipynb #7ae6ffbb
 def _picture(people: int, size: tuple[int, int]) -> Pixels:

@@ -23,9 +23,9 @@ from typer import Argument, Option
 from . import commands, frames
 from .measure import Cost, tffas
 from .step import Workload, follow_losses, time_steps, write_random_clip
+from ..commands.model import Judge
 from ..core.device import Precision, best_device, uses_bf16
 from ..core.errors import plain_errors
-from ..serving.model import Judge
 from ..text.backbone import write_tiny_clip
 
 # %% ../../nbs/api/bench/main.ipynb #81446313

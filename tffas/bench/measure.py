@@ -67,7 +67,7 @@ def python(*words: object, folder: Path | None = None) -> Cost:
 
 def tffas(*words: object) -> Cost:
     """Run one of our commands."""
-    return python("-c", "from tffas.serving.cli import main; main()", *words)
+    return python("-c", "from tffas.commands.cli import main; main()", *words)
 
 # %% ../../nbs/api/bench/measure.ipynb #a7017a06
 Setup = Callable[..., Callable[[], object]]  # gives the work to be timed

@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from ..core.names import LABELS
-from .adapters import add_adapters
 from .base import Batch, Method, Preview, Sources
 from .encoder import EncoderRecipe, build_encoder, load_clip_weights
 from .equations import class_logits, classification_loss
 from .recipe import Augmentation, Recipe
-from .vit import NewProjection
+from ..networks.adapters import add_adapters
+from ..networks.vit import NewProjection
 from ..text.encoder import text_features
 from ..text.prompts import class_prompt
 

@@ -29,8 +29,8 @@ from ..core.store import ArrayStore
 from ..data.crops import CropStore
 from .base import ScalePixels
 from .recipe import Recipe
-from .towers import LibraryTower
-from tffas.methods.vit import (
+from ..networks.towers import LibraryTower
+from tffas.networks.vit import (
     Block,
     ClipProjection,
     Embed,

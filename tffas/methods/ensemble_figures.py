@@ -22,7 +22,7 @@ from ..core.files import atomic
 from ..data.crops import CropStore
 from ..data.depth import FLAT, read_depth
 from .base import Preview
-from .ensemble import Experts, weighted_sum
+from ..networks.experts import weighted_sum
 
 # %% ../../nbs/api/methods/ensemble_figures.ipynb #c66961de
 def grad_cam(maps: Tensor, logits: Callable[[Tensor], Tensor]) -> Tensor:
@@ -81,19 +81,19 @@ def _gate_figure(weights: Tensor, experts: Sequence[str]) -> Figure:
     return figure
 
 # %% ../../nbs/api/methods/ensemble_figures.ipynb #c7c27d26
-def _heat(method: Experts, inputs: Tensor) -> Tensor:
+def _heat(method: Any, inputs: Tensor) -> Tensor:
     """Grad-CAM (N, experts + 1, h, w); the fusion's is last."""
     maps = method.expert_features(inputs)
     maps.append(weighted_sum(maps, method.domain_logits(inputs).softmax(dim=1)))
     return torch.stack([grad_cam(each, method.logits) for each in maps], dim=1)
 
 
-def _depth(method: Experts, inputs: Tensor) -> Tensor:
+def _depth(method: Any, inputs: Tensor) -> Tensor:
     fused = method.fuse(inputs, method.domain_logits(inputs).softmax(dim=1))
     return torch.squeeze(method.aids["depth"](fused), dim=1)
 
 # %% ../../nbs/api/methods/ensemble_figures.ipynb #09b874ea
-def _measure(method: Experts, held_out: Preview) -> Iterator[tuple[str, float]]:
+def _measure(method: Any, held_out: Preview) -> Iterator[tuple[str, float]]:
     if method.gate is not None:
         guesses = np.array(method.domains)[held_out.map(method.domain_logits).argmax(1).numpy()]
         right = guesses == held_out.faces.domain
@@ -105,9 +105,7 @@ def _measure(method: Experts, held_out: Preview) -> Iterator[tuple[str, float]]:
             yield f"predicted depth, held-out {side}", float(mean)
 
 
-def inspect_ensemble(
-    method: Experts, previews: Mapping[str, Preview], folder: Path
-) -> dict[str, Any]:
+def inspect_ensemble(method: Any, previews: Mapping[str, Preview], folder: Path) -> dict[str, Any]:
     """Draw the three figures into `folder`, and give the gate's accuracy and the mean depths."""
     held_out, crop = previews.get("validation"), method.recipe.crop
     shown = held_out or previews["source"]

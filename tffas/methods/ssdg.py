@@ -17,7 +17,7 @@ from torch.nn.functional import cross_entropy, linear, normalize
 from ..core.device import autocast
 from .base import Batch, Method, ScalePixels, Sources
 from .recipe import Augmentation, Recipe
-from .towers import timm_network
+from ..networks.towers import timm_network
 
 # %% ../../nbs/api/methods/ssdg.ipynb #62e4f199
 def reversed_gradient(features: Tensor, progress: Tensor | float) -> Tensor:

@@ -20,8 +20,7 @@ from torch.nn.utils import parameters_to_vector
 from ..core.errors import UserError
 from ..core.files import model_folder, read_json
 from ..core.fingerprint import file_fingerprint
-from .adapters import completed
-from .base import Batch, Sources
+from .base import Batch, Sources, completed
 from .clip import COMPACT, Clip
 from .encoder import EncoderRecipe
 from .equations import class_logits, classification_loss

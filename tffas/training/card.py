@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'FEWEST', 'CARD', 'WEIGHTS', 'ONNX', 'LIMITS', 'MARK_DIGITS', 'Preprocessing', 'Card', 'file_marks',
-           'has_seen', 'score_marks']
+           'has_seen', 'score_marks', 'open_card']
 
 # %% ../../nbs/api/training/card.ipynb #2fa4557b
 from collections.abc import Iterable
@@ -17,6 +17,7 @@ from pydantic import Field
 
 from ..core.errors import UserError
 from ..core.files import read_json, write_json
+from ..core.fingerprint import file_fingerprint
 from ..core.names import Crop
 from ..core.settings import Settings
 from ..data.crops import crop
@@ -113,3 +114,11 @@ def score_marks(scores: ArrayLike) -> tuple[float, ...]:
     """Twenty scores that stand for all."""
     middles = (np.arange(20) + 0.5) / 20
     return tuple(float(f"{score:.4g}") for score in np.quantile(np.asarray(scores, float), middles))
+
+# %% ../../nbs/api/training/card.ipynb #3e7e8d8b
+def open_card(folder: Path) -> Card:
+    """A model's card, with the fingerprint of its weights."""
+    card = Card.read(folder)
+    if not card.weights and (folder / WEIGHTS).is_file():
+        return card.changed(weights=file_fingerprint(folder / WEIGHTS))
+    return card

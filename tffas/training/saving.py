@@ -23,8 +23,8 @@ from ..data.crops import EYES, MARGINS
 from ..data.quality import MEASURES, Quality, widened
 from ..data.twins import SITTING
 from ..evaluation.metrics import THRESHOLD_RULES, auc, eer
-from ..methods.adapters import completed, folded_weights, trained_weights
-from ..methods.base import Method
+from ..methods.base import Method, completed
+from ..networks.adapters import folded_weights, trained_weights
 from .card import CARD, FEWEST, WEIGHTS, Card, Preprocessing, file_marks, score_marks
 from .checkpoint import write_tensors
 
