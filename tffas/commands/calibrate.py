@@ -26,7 +26,7 @@ from ..datasets.samples import tail
 from ..evaluation.intervals import upper_bound
 from ..evaluation.metrics import auc, eer, eer_threshold, rates_at
 from ..serving.scorer import open_scorer
-from ..training.card import FEWEST, Card, file_marks, has_seen, open_card, score_marks
+from ..training.card import FEWEST, Card, file_marks, has_seen, score_marks
 
 # %% ../../nbs/api/commands/calibrate.ipynb #93925ddd
 BPCER = 5.0  # percent, where there are no attacks to weigh it against
@@ -188,7 +188,7 @@ def calibrate(
         raise UserError("give --bpcer or --apcer, not both")
     if (rate := apcer if bpcer is None else bpcer) is not None and not 0.001 <= rate <= 50:
         raise UserError(f"the rate is a percentage from 0.001 to 50, not {rate:g}")
-    before = open_card(folder)
+    before = Card.read(folder)
     check_change(folder, out, replace)
     files = labelled_files(data, bpcer is not None, live_label)
     table = _usable(scored_samples(before, open_scorer(folder, before), files), before)

@@ -107,9 +107,9 @@ def predict(
     """Print a CSV row for each face. Exits with 1 if a file is unreadable."""
     from tffas.serving.predict import Predictor, table_rows, write_csv
     from tffas.serving.scorer import open_scorer
-    from tffas.training.card import open_card
+    from tffas.training.card import Card
 
-    card = open_card(folder := model_folder(model))
+    card = Card.read(folder := model_folder(model))
     card = card if threshold is None else card.changed(threshold=threshold)
     rows = table_rows(Predictor(card, open_scorer(folder, card), frames, annotate), inputs)
     if card.threshold is None:

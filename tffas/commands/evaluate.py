@@ -56,8 +56,7 @@ def _notes(table: pd.DataFrame, card: Card, seen: dict[str, int]) -> list[str]:
         for how, count in seen.items()
         if count
     ]
-    if card.trained_on.get("real") and not card.files.get("trained"):
-        notes.append("This model does not record its training files; these may be among them.")
+    notes += card.error_rates.get("notes", [])
     if card.threshold is None:
         notes.append(f"There are no verdicts. The threshold is {card.threshold_from}")
     crowded = table[(table.faces > 1) & (table.label != "live")]

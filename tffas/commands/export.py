@@ -29,9 +29,9 @@ from ..data.portraits import orl_portrait
 from ..data.simulate import simulate
 from ..datasets.listing import media_files
 from ..datasets.readers import read_dataset
-from ..serving.scorer import ORIGIN, Scorer, onnx_scorer, onnx_session, origin
+from ..serving.scorer import ORIGIN, Scorer, onnx_scorer, onnx_session
 from ..serving.tracks import find_tracks, opened
-from ..training.card import ONNX, Preprocessing, open_card
+from ..training.card import ONNX, Card, Preprocessing
 from ..training.saving import restore_method
 
 # %% ../../nbs/api/commands/export.ipynb #e655bc0b
@@ -126,7 +126,7 @@ def export(
     replace: bool = False,  # whatever model is in `out`
 ) -> Path:
     """Write `model.onnx`. If it fails its check, the folder stays as it was."""
-    card = open_card(folder)
+    card = Card.read(folder)
     check_change(folder, out, replace)
     method, framing = restore_method(folder, card), card.preprocessing
     crops = (
@@ -141,7 +141,7 @@ def export(
         typical = simulated_crops(range(22, 41), framing).transpose(0, 3, 1, 2).astype(np.float32)
         if not quantise(model, typical):
             say("This model has no layer large enough for int8, and stays in fp32")
-    onnx.helper.set_model_props(model, {ORIGIN: origin(card)})
+    onnx.helper.set_model_props(model, {ORIGIN: card.origin})
     with scratch_folder() as scratch:
         onnx.save(model, draft := scratch / ONNX)
         threshold = card.threshold if check else None

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ..core.errors import UserError
 from ..core.files import PARTIAL, PRETRAINED, atomic
-from ..training.card import CARD, ONNX, WEIGHTS, Card, open_card
+from ..training.card import CARD, ONNX, WEIGHTS, Card
 
 # %% ../../nbs/api/commands/folder.ipynb #b0121f3b
 def check_place(out: Path, replace: bool) -> None:
@@ -62,7 +62,7 @@ def store_change(
                 shutil.copyfile(folder / name, place / name)
         if onnx:
             shutil.move(onnx, place / ONNX)
-        if open_card(folder) != before:
+        if Card.read(folder) != before:
             raise UserError(f"{folder} was changed meanwhile, and is left as it is; try again")
         if onnx and not copying:
             (place / ONNX).replace(folder / ONNX)

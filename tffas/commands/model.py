@@ -17,7 +17,7 @@ from ..serving.predict import Input, Predictor, Row, listed, main_result, table_
 from ..serving.scorer import open_scorer, require_torch
 from ..serving.stream import stream
 from ..serving.verdict import Result
-from ..training.card import Card, open_card
+from ..training.card import Card
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,7 +39,7 @@ class Judge:
         self._open(model_folder(folder))
 
     def _open(self, folder: Path) -> None:
-        card = open_card(folder)
+        card = Card.read(folder)
         self.folder, self.card, self._score = folder, card, open_scorer(folder, card)
 
     def predict_one(

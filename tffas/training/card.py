@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'FEWEST', 'CARD', 'WEIGHTS', 'ONNX', 'LIMITS', 'MARK_DIGITS', 'Preprocessing', 'Card', 'file_marks',
-           'has_seen', 'score_marks', 'open_card']
+           'has_seen', 'score_marks']
 
 # %% ../../nbs/api/training/card.ipynb #2fa4557b
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ from pydantic import Field
 
 from ..core.errors import UserError
 from ..core.files import read_json, write_json
-from ..core.fingerprint import file_fingerprint
+from ..core.fingerprint import file_fingerprint, fingerprint
 from ..core.names import Crop
 from ..core.settings import Settings
 from ..data.crops import crop
@@ -51,12 +51,18 @@ class Preprocessing(Settings):
         return crop(image, face, self.crop, self.margin, self.eyes)
 
 # %% ../../nbs/api/training/card.ipynb #eb529007
-def _migrated(values: dict[str, Any]) -> dict[str, Any]:
-    if values["format_version"] == 1 and not values.get("trained_on"):
+def _migrated(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    trained_on = values.get("trained_on", {})
+    if not values.get("weights") and (folder / WEIGHTS).is_file():
+        values["weights"] = file_fingerprint(folder / WEIGHTS)
+    if "quality" not in values and not trained_on:
         values["quality"] = {"colour": 0}
+    if trained_on.get("real") and "trained" not in values.get("files", {}):
+        note = "This model does not record its training files; these may be among them."
+        values["error_rates"] = values["error_rates"] | {"notes": [note]}
     return values | {"format_version": FORMAT_VERSION}
 
-
+# %% ../../nbs/api/training/card.ipynb #df20048d
 class Card(Settings):
     """The contents of `model.json`."""
 
@@ -72,7 +78,7 @@ class Card(Settings):
     error_rates: dict[str, Any]  # in percent, and what they were measured on
     limits: str = LIMITS
     quality: Quality = Quality()  # the least that it can judge
-    weights: str = ""  # the fingerprint of its own weights; format 1 has none
+    weights: str = ""  # the fingerprint of its own weights
     adapters_only: bool = False  # the rest of the weights come from the hub
     attack_scores: tuple[float, ...] = ()  # of the attacks that it knows, at every 5 percent
     files: dict[str, str] = Field(default_factory=dict)  # "trained", "calibrated": fingerprints
@@ -86,14 +92,23 @@ class Card(Settings):
         """The card of the model in `folder`."""
         try:
             values = read_json(folder / CARD)
-            newer = values["format_version"] > FORMAT_VERSION
+            if values["format_version"] > FORMAT_VERSION:
+                raise UserError(f"{folder} was made by a newer tffas; upgrade to open it")
+            values = _migrated(values, folder)
         except (FileNotFoundError, NotADirectoryError):
             raise UserError(f"{folder} is not a model: a model is a folder with {CARD}") from None
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, AttributeError):
             raise UserError(f"{folder / CARD} is not a tffas model card") from None
-        if newer:
-            raise UserError(f"{folder} was made by a newer tffas; upgrade to open it")
-        return cls.parse(_migrated(values), str(folder / CARD))
+        return cls.parse(values, str(folder / CARD))
+
+    @property
+    def origin(self) -> str:
+        """A fingerprint of all that decides the network's scores, which an export carries."""
+        return fingerprint(self.weights, self.method, self.recipe)
+
+    def owns_export(self, origin: str | None) -> bool:
+        """Whether an export is of this model. With no weights to name, a card cannot tell."""
+        return origin == self.origin or not self.weights
 
 # %% ../../nbs/api/training/card.ipynb #8a5f4cbc
 MARK_DIGITS = 12
@@ -114,11 +129,3 @@ def score_marks(scores: ArrayLike) -> tuple[float, ...]:
     """Twenty scores that stand for all."""
     middles = (np.arange(20) + 0.5) / 20
     return tuple(float(f"{score:.4g}") for score in np.quantile(np.asarray(scores, float), middles))
-
-# %% ../../nbs/api/training/card.ipynb #3e7e8d8b
-def open_card(folder: Path) -> Card:
-    """A model's card, with the fingerprint of its weights."""
-    card = Card.read(folder)
-    if not card.weights and (folder / WEIGHTS).is_file():
-        return card.changed(weights=file_fingerprint(folder / WEIGHTS))
-    return card

@@ -6,7 +6,6 @@
 __all__ = ['class_path', 'method_class', 'too_few', 'calibration', 'no_threshold', 'make_card', 'save_model', 'restore_method']
 
 # %% ../../nbs/api/training/saving.ipynb #85101170
-import hashlib
 import sys
 from pathlib import Path
 from pkgutil import resolve_name
@@ -129,8 +128,8 @@ def restore_method(folder: Path, card: Card) -> Method[Any]:
     kind = method_class(card.method)
     recipe = type(next(iter(kind.recipes.values()))).parse(card.recipe, f"{folder}: recipe")
     method = kind(recipe, card.classes, card.domains)
-    data = (folder / WEIGHTS).read_bytes()  # once, so that what is checked is what is loaded
-    if card.weights and hashlib.sha256(data).hexdigest()[:20] != card.weights:
+    data = (folder / WEIGHTS).read_bytes()  # first, so that a file swapped meanwhile is noticed
+    if file_fingerprint(folder / WEIGHTS) != card.weights:
         raise UserError(f"{folder / WEIGHTS} is not the file that {CARD} was written for")
     try:
         state = load(data)
