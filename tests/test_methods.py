@@ -216,3 +216,25 @@ def test_checkpointing_changes_no_gradient_and_frozen_layers_stay(trainer_of):
     moved = changed(trained(saving).method, before)
     assert "stem.block0.c_fc.weight" in before and "top.block1.c_fc.weight" in moved
     assert not any(name.startswith("stem.") for name in moved)
+
+
+@pytest.mark.parametrize("name", ["demo.tffas", "demo.colour", "paper.flip", "paper.ensemble"])
+def test_an_extra_loss_gets_the_features_and_reaches_the_weights(name, trainer_of):
+    plain, added = trainer_of(name), trainer_of(name)
+
+    def extra_losses(features, batch):
+        assert features.ndim == 2 and len(features) == len(batch.labels)
+        return {"length": features.norm(dim=1).mean()}
+
+    added.method.extra_losses = extra_losses
+    assert set(added.forward(0)) == {*plain.forward(0), "length"}
+    assert added.forward(0)["length"].requires_grad == (name != "demo.colour")  # a frozen stem's
+
+
+def test_running_the_head_once_more_changes_no_score(trainer_of, faces):
+    plain, twice = (trainer_of("demo.tffas", trained_blocks=0, projection="new") for _ in range(2))
+    top = twice.method.top
+    twice.method.extra_losses = lambda _, batch: {"idle": 0 * top(batch.inputs[:3]).sum()}
+    assert torch.equal(trained(plain, 5).score(faces), trained(twice, 5).score(faces))
+    variance = torch.cat([twice.batches(n).inputs for n in range(8)]).var(dim=0)
+    assert (top[-1].standardise.running_var / variance).median() == pytest.approx(1, abs=0.2)

@@ -82,6 +82,10 @@ class Method(nn.Module, ABC, Generic[AnyRecipe]):
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         """The terms of the loss by name. The loop minimises their sum."""
 
+    def extra_losses(self, features: Tensor, batch: Batch) -> dict[str, Tensor]:
+        """A subclass's own terms, from the features (B, D) that `losses` has computed."""
+        return {}
+
     @abstractmethod
     def score(self, inputs: Tensor) -> Tensor:
         """P(live), of shape (N,), from the stem's output."""

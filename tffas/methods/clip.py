@@ -134,7 +134,9 @@ class Clip(Method[ClipRecipe]):
         return classification_loss(logits, self.allowed[labels])
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        return {"classification": self.classify(self.top(batch.inputs), self.anchors, batch.labels)}
+        features = self.top(batch.inputs)
+        terms = {"classification": self.classify(features, self.anchors, batch.labels)}
+        return terms | self.extra_losses(features, batch)
 
     def score(self, inputs: Tensor) -> Tensor:
         return class_logits(self.top(inputs), self.anchors, self.scale).softmax(dim=1)[:, 0]

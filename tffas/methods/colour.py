@@ -15,6 +15,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from .base import Batch, Method
 from .recipe import Augmentation, Recipe
+from ..networks.standardise import Standardise
 
 # %% ../../nbs/api/methods/colour.ipynb #760e499c
 class ColourAndSharpness(nn.Module):
@@ -51,11 +52,12 @@ class Colour(Method[Recipe]):
     def __init__(self, recipe: Recipe, labels: Sequence[str], domains: Sequence[str]) -> None:
         super().__init__(recipe, labels, domains)
         self.stem = ColourAndSharpness()
-        self.logit = nn.Sequential(nn.BatchNorm1d(4, affine=False), nn.Linear(4, 1), nn.Flatten(0))
+        self.logit = nn.Sequential(Standardise(4), nn.Linear(4, 1), nn.Flatten(0))
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         live = (batch.labels == 0).float()
-        return {"classification": binary_cross_entropy_with_logits(self.logit(batch.inputs), live)}
+        loss = binary_cross_entropy_with_logits(self.logit(batch.inputs), live)
+        return {"classification": loss} | self.extra_losses(batch.inputs, batch)
 
     def score(self, inputs: Tensor) -> Tensor:
         return torch.sigmoid(self.logit(inputs))

@@ -155,7 +155,7 @@ class Ensemble(Experts):
             terms["depth"] = recipe.depth_weight * depth_loss(predicted, batch.depth)
         if self.gate is not None:
             terms["domain"] = recipe.domain_weight * smoothed(domain_logits, batch.domains)
-        return terms
+        return terms | self.extra_losses(fused.mean(dim=(2, 3)), batch)
 
     def score(self, inputs: Tensor) -> Tensor:
         fused = self.fuse(inputs, self.domain_logits(inputs).softmax(dim=1))

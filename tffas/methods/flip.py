@@ -103,4 +103,4 @@ class Flip(Clip[FlipRecipe]):
             "classification": self.classify(main, prompts.mean(dim=1), batch.labels),
             "simclr": self.recipe.simclr_weight * self.aids["simclr"](extra),
             "consistency": consistency_loss(extra, prompts[(batch.labels != 0).long()]),
-        }
+        } | self.extra_losses(main, batch)

@@ -134,4 +134,4 @@ class GdFas(Clip[GdFasRecipe]):
                 "domain": recipe.domain_weight * by_domain,
                 "simclr": recipe.simclr_weight * contrastive_loss(embedded, temperature=0.8),
                 "head": cross_entropy(self.aids["classifier"](embedded.float()), attack),
-            }
+            } | self.extra_losses(features[: len(batch.labels)], batch)

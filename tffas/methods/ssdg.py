@@ -118,7 +118,7 @@ class Ssdg(Method[SsdgRecipe]):
             "adversarial": recipe.adversarial_weight
             * adversarial_loss(guesses, batch.domains, live),
             "triplet": recipe.triplet_weight * triplet_loss(z, (1 + batch.domains) * ~live),
-        }
+        } | self.extra_losses(z, batch)
 
     def score(self, inputs: Tensor) -> Tensor:
         return self.logits(self.features(inputs)).softmax(dim=1)[:, 0]

@@ -100,7 +100,8 @@ class TfFas(Clip[TfFasRecipe]):
             terms |= self.aids["cedm"](main, batch.rows, positives)
         if "simclr" in self.aids:
             terms["simclr"] = self.aids["simclr"](extra)
-        return joint_loss(terms, self.recipe.decoupling_weight, self.recipe.simclr_weight)
+        terms = joint_loss(terms, self.recipe.decoupling_weight, self.recipe.simclr_weight)
+        return terms | self.extra_losses(main, batch)
 
     def inspect(self, previews: Mapping[str, Preview], folder: Path) -> dict[str, Any]:
         arrays = embedding(self.top, previews)

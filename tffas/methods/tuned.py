@@ -117,9 +117,10 @@ class Tuned(Clip[TunedRecipe]):
         return self
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        logits = class_logits(self.top(batch.inputs), self.anchors, self.scale)
+        features = self.top(batch.inputs)
+        logits = class_logits(features, self.anchors, self.scale)
         logits = torch.cat([logits[:, :1] + self.recipe.margin, logits[:, 1:]], dim=1)
         return {
             "classification": classification_loss(logits, self.allowed[batch.labels]),
             "prior": self.aids["prior"](self.head),
-        }
+        } | self.extra_losses(features, batch)

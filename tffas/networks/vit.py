@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..core.device import autocast
 from ..data.crops import CROP_SIZE
+from .standardise import Standardise
 from ..text.backbone import ClipShape
 
 # %% ../../nbs/api/networks/vit.ipynb #bdd000b7
@@ -135,7 +136,7 @@ class NewProjection(nn.Module):
 
     def __init__(self, width: int, size: int) -> None:
         super().__init__()
-        self.standardise = nn.BatchNorm1d(width, affine=False, momentum=0.05)
+        self.standardise = Standardise(width)
         self.linear = nn.Linear(width, size)
 
     @torch.no_grad()

@@ -24,6 +24,7 @@ from ..core.device import Precision, autocast, best_device
 from ..core.errors import UserError, say
 from ..methods.base import Method, Sources
 from ..methods.recipe import Recipe
+from ..networks.standardise import measure_statistics
 from .batches import Batches
 from .checkpoint import History, load_checkpoint, save_checkpoint
 from .gpu import free_bytes, make_room, should_compile
@@ -166,6 +167,8 @@ class Trainer:
     def score(self, faces: pd.DataFrame, precision: Precision = "fp32") -> Tensor:
         """P(live) for each face, as the method is now."""
         self.method.eval().settle()
+        batches = (self.batches(number).inputs for number in range(min(8, self.recipe.steps)))
+        measure_statistics(self.method, self.method.score, batches)
         return score_faces(self.method, self.inputs, faces, precision)
 
 # %% ../../nbs/api/training/loop.ipynb #b0e56e31
