@@ -129,6 +129,7 @@ def test_hter_equals_a_count_by_hand_and_the_score_file_agrees(study):
     assert (result.live, result.attacks, result.people) == (4, 8, 4)
     summary = summarise(study / "evaluation/scores/run0.csv", threshold=result.threshold)
     assert [summary["hter"], summary["eer"]] == pytest.approx([result.hter, result.eer_last])
+    assert summary["intervals"]["hter"] == pytest.approx([result.hter_low, result.hter_high])
     assert read_json(study / "metrics.json")["real"]["baseline"]["auc"] == round(result.auc, 4)
 
 
@@ -186,9 +187,9 @@ def test_a_cut_down_experiment_is_flagged_before_any_table(paper):
     assert "not the published experiment" in top and "other values of steps" in top
 
 
-def opening(outputs, spreads, seeds=2):
+def opening(outputs, spreads, seeds=3, people=30):
     """The report's first paragraph, for methods whose classes lie so far apart."""
-    make_study(outputs, cells_of("3", spreads, ["C-I", "C-M"]), False, people=30, seeds=seeds)
+    make_study(outputs, cells_of("3", spreads, ["C-I", "C-M"]), False, people, seeds)
     for number, run in enumerate(load_table(outputs / "runs.csv").itertuples()):
         scores = load_table(outputs / run.folder / "scores.csv")
         sides = np.where(scores.face.str.contains("live"), 1, -1) * spreads[run.method]
@@ -205,7 +206,7 @@ def test_the_report_opens_with_a_clear_winner_and_marks_it(tmp_path):
     assert text.startswith(
         f"strong has the lowest average HTER, {hter['strong']:.2f}%: {gap:.2f} points"
     )
-    assert text.count("below middling. That lead is clear") == 2 and "the 2 seeds" in text
+    assert text.count("below middling. That lead is clear") == 2 and "30. Seeds: 3" in text
     latex = (tmp_path / "report/tables/table3-metrics.tex").read_text()
     assert {line.split(" & ")[1] for line in latex.splitlines() if "textbf" in line} == {"strong"}
 
@@ -213,6 +214,12 @@ def test_the_report_opens_with_a_clear_winner_and_marks_it(tmp_path):
 def test_the_report_calls_a_tie_a_tie(tmp_path):
     text, _ = opening(tmp_path, {"one": 0.5, "other": 0.5})
     assert text.count("cannot be told apart") == 2 and "clear" not in text
+
+
+def test_a_handful_of_people_earns_no_star(tmp_path):
+    text, _ = opening(tmp_path, {"weak": -3, "strong": 3}, seeds=1, people=5)
+    assert text.count("too few people") == 2 and "each protocol: 5." in text
+    assert "*" not in (tmp_path / "report/tables/table3-paired.csv").read_text("utf-8")
 
 
 def test_the_report_of_one_method_names_no_winner(tmp_path):

@@ -219,7 +219,8 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Print the error rates of a table of scores, in percent."""
-    from tffas.evaluation.scores import summarise, summary_text
+    from tffas.evaluation.rates import summary_text
+    from tffas.evaluation.scores import summarise
 
     summary = summarise(scores, dev, threshold, live_label)
     _show(summary_text(summary), summary, as_json)

@@ -7,52 +7,51 @@ __all__ = ['finding', 'findings']
 
 # %% ../../nbs/api/evaluation/findings.ipynb #cac75d23
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 
-import numpy as np
-
-from .comparison import AVERAGE, TITLES, Comparison, Drawn
-from .intervals import difference
-from .metrics import Floats
-from .tables import number
+from .comparison import PAIRED, Comparison, Draws, drawn_rows
+from .paired import FEWEST_PEOPLE, Drawn, difference
+from .tables import TITLES, number
 
 # %% ../../nbs/api/evaluation/findings.ipynb #0d582d39
-def finding(metric: str, errors: Mapping[str, Floats]) -> str:
+def _listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def finding(metric: str, drawn: Mapping[str, Drawn]) -> str:
     """What the methods' drawn errors show; "" if none is defined."""
-    ranked = sorted(
-        (row for row in errors if np.isfinite(errors[row][0])), key=lambda row: errors[row][0]
-    )
+    rates = {row: each.errors[0, 0] for row, each in drawn.items()}
+    ranked = sorted((row for row in rates if not math.isnan(rates[row])), key=rates.__getitem__)
     if not ranked:
         return ""
-    leader, rate = ranked[0], f"{number(errors[ranked[0]][0])}%"
-    if len(ranked) == 1:
+    places = [list(rows) for _, rows in groupby(ranked, lambda row: number(rates[row]))]
+    (leader, *others), rate = ranked, f"{number(rates[ranked[0]])}%"
+    if not others:
         return f"{leader} has an {metric} of {rate}, and no other method to be compared with."
-    gap, low, high = difference(errors[leader], errors[second := ranked[1]])
-    lead = f"{leader} has the lowest {metric}, {rate}: {number(gap)} points below {second}."
-    if round(gap, 2) == 0:
-        return f"{leader} and {second} tie for the lowest {metric}, {rate}."
-    if math.isnan(low):
+    if len(places[0]) > 1:
+        return f"{_listed(places[0])} tie for the lowest {metric}, {rate}."
+    gaps = {row: difference(drawn[leader], drawn[row]) for row in others}
+    gap, low, high = map(number, gaps[others[0]])
+    lead = f"{leader} has the lowest {metric}, {rate}: {gap} points below {_listed(places[1])}."
+    if drawn[leader].people < FEWEST_PEOPLE:
         return f"{lead} There are too few people to say whether that is more than luck."
-    verdict = "That lead is clear" if low > 0 else "The two cannot be told apart"
-    return f"{lead} {verdict} (95% interval of the gap: {number(low)} to {number(high)})."
+    close = [row for row in others if not gaps[row][1] > 0]
+    verdict = f"It cannot be told apart from {_listed(close)}" if close else "That lead is clear"
+    return f"{lead} {verdict} (95% interval of the gap to {others[0]}: {low} to {high})."
 
 # %% ../../nbs/api/evaluation/findings.ipynb #6e7faea3
-def findings(experiment: Comparison, drawn: Drawn) -> Iterator[str]:
+def findings(experiment: Comparison, draws: Draws) -> Iterator[str]:
     """An experiment's opening sentences."""
+    runs, done = experiment.runs, experiment.runs.column.nunique()
     if experiment.is_sweep:
         yield "The other tables show the value that did best on source validation, not here."
+    if experiment.is_sweep or not done:
         return
-    average = "average " * (experiment.runs.column.nunique() > 1)
-    said = [
-        finding(average + TITLES[metric], drawn[metric, AVERAGE]) for metric in ("hter", "eer_last")
-    ]
-    yield from filter(None, said)
-    if 0 < (done := experiment.runs.column.nunique()) < len(experiment.columns):
+    for metric in PAIRED:
+        title = f"average {TITLES[metric]}" if done > 1 else TITLES[metric]
+        yield from filter(None, [finding(title, drawn_rows(experiment, draws, metric)[-1])])
+    if done < len(experiment.columns):
         yield f"Only {done} of the {len(experiment.columns)} protocols could be run."
-    if any("interval" in each for each in said):
-        seeds = experiment.runs.seed.nunique()
-        yield (
-            f"The intervals cover the choice of people and of the {seeds} seeds."
-            if seeds > 1
-            else "With one seed, the intervals cover only the choice of people."
-        )
+    people = " to ".join(map(str, sorted({runs.people.min(), runs.people.max()})))
+    yield f"People tested in each protocol: {people}. Seeds: {runs.seed.nunique()}."

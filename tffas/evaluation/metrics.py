@@ -45,14 +45,12 @@ def tpr_at_fpr(live: ArrayLike, scores: ArrayLike, limit: float = 1.0) -> float:
 def equal_errors(
     live: ArrayLike,  # (N,)
     scores: ArrayLike,  # (N,), or (K, N) for K sets of scores
-    counts: ArrayLike = 1,  # how often each sample counts; (K, N) for K resamples
 ) -> tuple[Floats, Floats]:  # (K,) each: the EER, and the lowest score accepted there
     """The point of equal errors for each row; its EER is NaN without both classes."""
     scores = np.atleast_2d(np.asarray(scores, float))
     order = np.argsort(-scores)
     falling, is_live = np.take_along_axis(scores, order, 1), np.asarray(live, bool)[order]
-    counted = np.take_along_axis(np.asarray(counts) * np.ones_like(scores), order, 1)
-    lives_in, attacks_in = (counted * is_live).cumsum(1), (counted * ~is_live).cumsum(1)
+    lives_in, attacks_in = is_live.cumsum(1), (~is_live).cumsum(1)
     lives, attacks = lives_in[:, -1:], attacks_in[:, -1:]
     far, frr = attacks_in * lives, (lives - lives_in) * attacks  # whole numbers, so ties are exact
     can_cut = np.diff(falling, append=-np.inf) < 0  # equal scores are accepted together

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from tqdm import tqdm
 
 from ..core.files import atomic, read_json
@@ -20,7 +19,7 @@ from ..core.names import LABELS
 from ..core.sheets import load_table, write_sheet
 from tffas.evaluation.comparison import (
     Comparison,
-    column_title,
+    Draws,
     main_table,
     paired_table,
     resampled,
@@ -30,7 +29,7 @@ from .figures import MOST_PANELS, write_figures
 from .findings import findings
 from .published import paper_table
 from .study import Study
-from .tables import SIMULATED, Table, file_name
+from .tables import SIMULATED, Table, file_name, rendered
 
 # %% ../../nbs/api/evaluation/report.ipynb #c9da0b49
 def _table(study: Study, name: str, title: str, frame: pd.DataFrame, stubs: int) -> Table:
@@ -125,7 +124,7 @@ def _kept_prompts(study: Study, folder: Path) -> list[dict[str, Any]]:
     return listings
 
 # %% ../../nbs/api/evaluation/report.ipynb #5ba5aa3b
-def _protocol_lines(study: Study, experiment: Comparison) -> Iterator[str]:
+def _protocol_lines(experiment: Comparison) -> Iterator[str]:
     """Each protocol in words, with whatever weakens it."""
     plain_first = experiment.cells.sort_values(
         "protocol", key=lambda names: names.str.len(), kind="stable"
@@ -135,25 +134,22 @@ def _protocol_lines(study: Study, experiment: Comparison) -> Iterator[str]:
         if shared := int(cell.shared_people):
             line += f"; {shared} of the tested people also train or validate"
         yield from [line] * bool(cell.words)
-    folders = dict(zip(study.runs.run, study.runs.folder, strict=True))
-    for run in experiment.runs.drop_duplicates(["row", "column"]).itertuples():
-        if read_json(study.outputs / folders[run.run] / "run.json").get("from_kept_weights"):
-            yield f"{run.row}, {column_title(run.column)}: scored only at its last checkpoint"
 
 
-def _experiment_section(study: Study, cells: pd.DataFrame, folder: Path) -> dict[str, Any]:
+def _experiment_section(
+    study: Study, cells: pd.DataFrame, draws: Draws, folder: Path
+) -> dict[str, Any]:
     experiment, first = Comparison(cells, study.results, study.simulated), cells.iloc[0]
-    drawn = resampled(experiment, study.scores)
     tables = [paper_table(experiment), main_table(experiment)]
-    tables += [paired_table(experiment, drawn), seed_table(experiment)]
+    tables += [paired_table(experiment, draws), seed_table(experiment)]
     filled = [table for table in tables if table and table.rows]
     for table in filled:
         table.write(folder / "tables", study.data)
     return {
         "title": first.title or first.experiment,
         "featured": first.experiment in set(study.featured.experiment),
-        "findings": list(findings(experiment, drawn)),
-        "protocols": list(_protocol_lines(study, experiment)),
+        "findings": list(findings(experiment, draws)),
+        "protocols": list(_protocol_lines(experiment)),
         "rows": cells.drop_duplicates("row")
         .query("about != ''")[["row", "about"]]
         .to_numpy()
@@ -168,24 +164,21 @@ def write_report(
 ) -> Path:  # the page
     """Replace `report/` by a new one."""
     study = Study(outputs)
-    pages = Environment(
-        loader=PackageLoader("tffas", "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    draws = resampled(study.results, study.scores)
     experiments = tqdm(study.cells.groupby("experiment", sort=False), "report", mininterval=1)
     with atomic(outputs / "report") as draft:
         write_sheet(study.results, draft / "results.csv")
-        page = pages.get_template("evaluation/report.html.jinja").render(
+        page = rendered(
+            "evaluation/report.html.jinja",
             profile=outputs.resolve().name,
             simulated=study.simulated,
             runs=study.runs.run.nunique(),
             departures=_departures(study),
             most_panels=MOST_PANELS,
             data=_data_section(study, draft),
-            experiments=[_experiment_section(study, cells, draft) for _, cells in experiments],
+            experiments=[
+                _experiment_section(study, cells, draws, draft) for _, cells in experiments
+            ],
             prompts=_kept_prompts(study, draft),
             methods=[
                 _method_section(study, runs) for _, runs in study.runs.groupby("method", sort=False)

@@ -6,14 +6,14 @@
 __all__ = ['look_up', 'by_sample', 'Judged', 'judge']
 
 # %% ../../nbs/api/evaluation/runs.ipynb #7f920c3c
-import math
+import re
 from dataclasses import dataclass
 
 import pandas as pd
 
 from ..core.errors import UserError
-from .intervals import interval
-from .metrics import THRESHOLD_RULES, auc, equal_errors, rates_at, tpr_at_fpr
+from .metrics import THRESHOLD_RULES, auc, eer, equal_errors
+from .rates import error_rates
 
 # %% ../../nbs/api/evaluation/runs.ipynb #7a11bea4
 def look_up(
@@ -33,7 +33,6 @@ def by_sample(
 ) -> tuple[pd.DataFrame, pd.DataFrame]:  # sample, subject, label; scores by rising step
     """The samples that these frames belong to, and their mean scores."""
     scores = frames.drop(columns=["part", "face"]).rename(columns=int).sort_index(axis=1)
-    scores = scores.loc[:, scores.notna().any() | (scores.columns == scores.columns[-1])]
     if scores.isna().any(axis=None):
         raise UserError("some scores are missing; delete the run and train again")
     owners = look_up(faces, frames.face)[["sample", "subject", "label"]]
@@ -58,30 +57,16 @@ def judge(frames: pd.DataFrame, faces: pd.DataFrame, rule: str = "equal errors")
     live, last = target.label == "live", scores.columns[-1]
     target["score"] = scores[last]
     errors = equal_errors(live, scores.to_numpy().T)[0]
-    curve = pd.DataFrame({"step": scores.columns, "validation": math.nan, "target": errors})
     best = scores.columns[errors.argmin()]
 
-    held_out, held_scores = by_sample(frames[frames.part == "validation"], faces)
-    threshold = THRESHOLD_RULES[rule](held_out.label == "live", held_scores[last])
-    if not math.isnan(threshold):
-        own = equal_errors(held_out.label == "live", held_scores.to_numpy().T)[0]
-        curve["validation"] = curve.step.map(dict(zip(held_scores, own, strict=True)))
+    validation = frames.loc[frames.part == "validation", ["part", "face", str(last)]]
+    held_out, held_scores = by_sample(validation, faces)
+    held_live = held_out.label == "live"
+    curve = pd.DataFrame({"step": scores.columns, "target": errors})
+    curve["validation"] = curve.step.map({last: eer(held_live, held_scores[last])})
 
-    rates = rates_at(target.label, target.score, threshold)
-    numbers = {
-        "hter": rates["hter"],
-        "eer_last": errors[-1],
-        "eer_best_on_target": errors.min(),
-        "auc": auc(live, target.score),
-        "threshold": threshold,
-        "best_step": best,
-        "auc_best_on_target": auc(live, scores[best]),
-        "tpr_at_fpr_1": tpr_at_fpr(live, target.score),
-        "live": live.sum(),
-        "attacks": (~live).sum(),
-        "people": target.subject.nunique(),
-        "validation_samples": len(held_out),
-    }
-    numbers["hter_low"], numbers["hter_high"] = interval(target, threshold)
-    numbers["eer_last_low"], numbers["eer_last_high"] = interval(target)
-    return Judged(numbers | rates, target, curve)
+    rates = error_rates(target, THRESHOLD_RULES[rule](held_live, held_scores[last]))
+    numbers = {"hter": rates["hter"], "eer_last": rates["eer"], "eer_best_on_target": errors.min()}
+    numbers |= {re.sub("^eer", "eer_last", name): rate for name, rate in rates.items()}
+    numbers |= {"best_step": best, "auc_best_on_target": auc(live, scores[best])}
+    return Judged(numbers | {"validation_samples": len(held_out)}, target, curve)
