@@ -2,12 +2,12 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 READY := .venv/.installed
 
-.PHONY: repro plan prune experiments bench pretrained test lab docs site readme links params quiet
+.PHONY: repro plan prune experiments bench pretrained test lab docs site readme links params
 
-repro: links params quiet  ## the whole pipeline, for the profile that params.yaml names
+repro: links params  ## the whole pipeline, for the profile that params.yaml names
 	.venv/bin/dvc repro
 
-plan: links params quiet  ## only check the data and the settings, and estimate the cost
+plan: links params  ## only check the data and the settings, and estimate the cost
 	.venv/bin/dvc repro plan
 
 prune: $(READY)  ## delete the runs that the last `make repro` did not use
@@ -61,10 +61,6 @@ readme: $(READY)  ## README.md, with its links moved up a folder, and CREDITS.md
 # DVC calls a params.yaml with a tab or a repeated key corrupted, and a misspelt `profile` missing.
 params: $(READY)
 	@.venv/bin/python -m tffas.pipeline.stage params
-
-# DVC rewrites these two with this machine's hashes, and refuses them if git ignores them.
-quiet:
-	@git update-index --assume-unchanged dvc.lock data.dvc 2>/dev/null || true
 
 # DVC fails without naming the cause if a link under data/ leads nowhere.
 links:

@@ -95,11 +95,9 @@ stages:
 
   train:
     cmd: ${run} train ${profile}
+    always_changed: true  # the runs' keys decide what is trained; they see more than DVC can
     params: ["${profile}.train"]
     deps:
-      - nbs/stages/train.ipynb
-      - nbs/stages/run.ipynb
-      - tffas
       - outputs/${profile}/faces.csv
       - outputs/${profile}/features.csv
       - outputs/${profile}/captions.csv

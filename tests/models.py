@@ -19,7 +19,7 @@ from tffas.methods.flip import Flip
 from tffas.methods.tffas import TfFas
 from tffas.serving.example import example_model
 from tffas.text.prompts import load_prompts
-from tffas.training.orders import Order, train_together
+from tffas.training.folders import train_together
 from tffas.training.run import Run
 from tffas.training.splits import Split, split_sources
 from tffas.training.toy import toy_faces
@@ -64,7 +64,7 @@ def _run(name, backbone, root):
     target = pd.DataFrame({"face": ["F"], recipe.crop: [crop_id]})
     split = Split(*split_sources(toy_faces(store, "ab", people=2), 0.25, seed=0), target)
     run = Run(kind, recipe, split, seed=0, prompts=load_prompts())
-    train_together([Order(run, root / f"serving-{name}", True)], store)
+    train_together({root / f"serving-{name}": run}, store, True)
     return root / f"serving-{name}"
 
 

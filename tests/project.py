@@ -16,17 +16,14 @@ from tffas.core.sheets import load_table
 CHECKOUT = Path(__file__).parents[1]
 FOLDERS = ["nbs", "tffas"]
 FILES = [
-    *(
-        "params.yaml",
-        "dvc.yaml",
-        "dvc.lock",
-        "data.dvc",
-        "data/README.md",
-        "settings.ini",
-        "pyproject.toml",
-    ),
-    *("Makefile", "constraints.txt", ".gitignore", ".dvcignore", ".dvc/config", ".dvc/.gitignore"),
+    *("params.yaml", "dvc.yaml", "data/README.md", "settings.ini", "pyproject.toml", "Makefile"),
+    *("constraints.txt", ".gitignore", ".dvcignore", ".dvc/config", ".dvc/.gitignore"),
 ]
+# DVC rewrites these in the checkout, so a copy starts from what they hold before any run.
+UNRUN = {
+    "dvc.lock": "schema: '2.0'\nstages: {}\n",
+    "data.dvc": "outs:\n- path: data\n  hash: md5\n  cache: false\n",
+}
 TINY_RESNET = {"backbone": "test_resnet", "pretrained": False, "image_size": 64}
 
 
@@ -66,6 +63,9 @@ class Project:
         for name in FILES:
             (project.root / name).parent.mkdir(exist_ok=True)
             shutil.copy(CHECKOUT / name, project.root / name)
+        for name, text in UNRUN.items():
+            (project.root / name).write_text(text)
+        project.set({"profile": "demo"})
         project.run("git", "init")
         for key, value in [("user.name", "Test"), ("user.email", "test@example.org")]:
             project.run("git", "config", key, value)

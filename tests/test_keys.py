@@ -16,7 +16,7 @@ from torch import nn
 from tffas.text import describe as describing
 from tffas.training.inputs import features_folder
 
-# Prints the fingerprint of each entry's run, by the package in the current folder.
+# Prints the key of each entry's run, by the package in the current folder.
 KEYS = """
 import json, sys, tempfile
 from pathlib import Path
@@ -30,7 +30,7 @@ faces, keys = toy_faces(Path(sys.argv[1]), people=2), {}
 for name, entry in json.loads(sys.argv[2]).items():
     kind, recipe = resolve_method(entry, name)
     split = split_faces(faces, Protocol(sources=("a", "b"), target="c"), recipe, 0.2, 0)
-    keys[name] = Run(kind, recipe, split, 0, {}).fingerprint()
+    keys[name] = Run(kind, recipe, split, 0, {}).key
 print(json.dumps(keys))
 """
 

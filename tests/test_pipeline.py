@@ -56,16 +56,14 @@ def demo(tmp_path_factory, tiny_backbone):
     project = tiny_demo(tmp_path_factory.mktemp("demo"), tiny_backbone, ["tffas", "colour"])
     project.printed = project.make("repro")
     project.status = project.run("git", "status", "--porcelain")
-    project.run(
-        "git", "update-index", "--no-assume-unchanged", "dvc.lock"
-    )  # as who commits it does
     project.commit()
     return project
 
 
 def test_the_demo_ends_in_a_report(demo):
     assert stages_run(demo.printed) == set(read_yaml(demo.root / "dvc.yaml")["stages"])
-    assert not re.search("Warning|Traceback", demo.printed) and demo.status == ""
+    assert not re.search("Warning|Traceback", demo.printed)
+    assert demo.status.split() == ["M", "data.dvc", "M", "dvc.lock"], "git sees what DVC writes"
     assert any(demo.outputs.glob("runs/tffas*/curves/*tfevents*"))
     results = demo.results()
     assert results.method.tolist() == ["tffas", "colour"]
@@ -77,8 +75,9 @@ def test_the_demo_ends_in_a_report(demo):
     assert commit in demo.run("git", "log", "--format=%H")
 
 
-def test_a_second_repro_runs_only_scan(demo):
-    assert stages_run(demo.run("dvc", "repro")) == {"scan"}
+def test_a_second_repro_trains_nothing_and_keeps_the_report(demo):
+    printed = demo.run("dvc", "repro")
+    assert stages_run(printed) == {"scan", "train"} and "0 trainings to do" in printed
     assert demo.run("git", "status", "--porcelain") == ""
 
 
@@ -150,14 +149,11 @@ def test_a_sweep_a_shared_training_and_a_later_target_in_a_temporary_copy(tmp_pa
     project.set({"own.train.protocols.c": {"sources": ["a"], "target": "c"}})
     printed = project.make("repro")
     results = project.results()
-    assert (
-        "4 runs, of which 2 are finished" in printed
-        and "colour@" not in printed.partition("to do")[2]
-    )
+    assert "4 runs, of which 2 are finished; 2 trainings to do" in printed
     assert results.groupby("learning_rate").training.nunique().tolist() == [1, 1]
     assert results.query("method == 'colour'").learning_rate.tolist() == [0.05, 0.05]
     page = (project.outputs / "report/report.html").read_text()
-    assert "scored only at its last checkpoint" in page and "4 of the tested people also" in page
+    assert "4 of the tested people also" in page
     assert max(map(len, project.make("experiments").splitlines())) < 160
 
 

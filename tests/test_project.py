@@ -191,7 +191,7 @@ def test_data_evaluation_and_settings_load_no_torch():
     subprocess.run([sys.executable, "-c", code], check=True, cwd=CHECKOUT)
 
 
-@pytest.mark.parametrize("stage", sorted(STAGES.keys() - {"export", "scan"}))
+@pytest.mark.parametrize("stage", sorted(STAGES.keys() - {"export", "scan", "train"}))
 def test_a_stage_depends_on_the_code_that_it_uses(stage):
     deps, modules = STAGES[stage]["deps"], set()
     notebooks = [f"nbs/stages/{name}.ipynb" for name in [stage] + ["run"] * (stage == "train")]

@@ -13,9 +13,9 @@ from tffas.core.errors import UserError
 from tffas.core.settings import Profile
 from tffas.data.scan import scan
 from tffas.methods.colour import Colour
-from tffas.pipeline.grid import Design
+from tffas.pipeline.grid import Grid
 from tffas.pipeline.plan import plan
-from tffas.training.orders import Order, train_together
+from tffas.training.folders import train_together
 from tffas.training.protocols import Protocol, folds, leave_one_out, roles
 from tffas.training.run import Run
 from tffas.training.splits import split_faces
@@ -36,7 +36,7 @@ def scanned(root, name, **changes):
     profile["plan"]["timed_steps"] = 0
     (root / "params.yaml").write_text(json.dumps({name: profile}))
     scan(Profile(name, root))
-    return Design(Profile(name, root))
+    return Grid(Profile(name, root))
 
 
 @pytest.fixture(scope="module")
@@ -142,7 +142,7 @@ def own(root, rows, protocols=None, **scan_settings):
     profile["train"] = {"methods": methods, "protocols": protocols or {}}
     (root / "params.yaml").write_text(json.dumps({"own": profile}))
     scan(Profile("own", root))
-    return Design(Profile("own", root))
+    return Grid(Profile("own", root))
 
 
 def people(count, **columns):
@@ -236,7 +236,7 @@ def test_the_labels_of_tested_samples_change_nothing(protocol, tmp_path):
     for name, table in {"plain": faces, "shuffled": shuffled}.items():
         split = split_faces(table, protocol, recipe, 0.3, 0)
         assert not set(split.target.face) & {*split.train.face, *split.validation.face}
-        train_together([Order(Run(Colour, recipe, split, 0, {}), tmp_path / name, True)], tmp_path)
+        train_together({tmp_path / name: Run(Colour, recipe, split, 0, {})}, tmp_path, True)
     for file in ("scores.csv", "model/model.json", "model/model.safetensors"):
         assert (tmp_path / "plain" / file).read_bytes() == (
             tmp_path / "shuffled" / file

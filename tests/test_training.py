@@ -24,7 +24,7 @@ from tffas.methods.tffas import TfFas
 from tffas.text.backbone import write_tiny_clip
 from tffas.text.prompts import load_prompts
 from tffas.training import loop
-from tffas.training.orders import Order, is_finished, train_together
+from tffas.training.folders import is_finished, train_together
 from tffas.training.protocols import Protocol
 from tffas.training.run import Run
 from tffas.training.splits import split_faces
@@ -63,7 +63,7 @@ def faces(store):
 
 def outcome(run, folder, store):
     """Train, and give every byte that must not depend on how the run went."""
-    train_together([Order(run, folder, True)], store)
+    train_together({folder: run}, store, True)
     names = ["scores.csv", "losses.csv", "model/model.safetensors", "model/model.json"]
     return {name: (folder / name).read_bytes() for name in names}
 
@@ -186,7 +186,7 @@ def test_one_training_gives_each_target_the_files_of_its_own(
 ):
     run = make_run(method, tiny_backbone, faces)
     runs = [replace(run, split=replace(run.split, target=run.split.target[at:])) for at in (7, 0)]
-    train_together([Order(each, tmp_path / str(n), True) for n, each in enumerate(runs)], store)
+    train_together({tmp_path / str(n): each for n, each in enumerate(runs)}, store, True)
     for number, each in enumerate(runs):
         for name, alone in outcome(each, tmp_path / f"alone{number}", store).items():
             assert (tmp_path / str(number) / name).read_bytes() == alone
@@ -240,7 +240,7 @@ def train_until_killed(method, backbone, store, folder):
         loop.Trainer.step = dying_step
     loop.SECONDS_BETWEEN_SAVES = 0
     run = make_run(method, backbone, toy_faces(Path(store), people=3))
-    train_together([Order(run, Path(folder), True)], Path(store))
+    train_together({Path(folder): run}, Path(store), True)
 
 
 @pytest.mark.parametrize("method", ["tffas", "ensemble"])
@@ -273,7 +273,7 @@ def test_a_nan_stops_the_run_and_spoils_nothing(tiny_backbone, faces, store, tmp
         patch.setattr(TfFas, "losses", failing)
         patch.setattr(loop, "SECONDS_BETWEEN_SAVES", 0)
         with pytest.raises(UserError, match="the simclr loss is nan at step 3"):
-            train_together([Order(run, folder, True)], store)
+            train_together({folder: run}, store, True)
     assert [path.name for path in folder.iterdir()] == [CHECKPOINT]
     assert not differing(outcome(run, folder, store), outcome(run, tmp_path / "unbroken", store))
 
@@ -300,7 +300,7 @@ class Marker:
 def test_a_foreign_resume_point_is_refused(write, faces, store, tmp_path):
     write(Marker(tmp_path / "marker"), tmp_path / CHECKPOINT)
     with pytest.raises(UserError, match="not a checkpoint of ours"):
-        train_together([Order(make_run("colour", None, faces), tmp_path, True)], store)
+        train_together({tmp_path: make_run("colour", None, faces)}, store, True)
     assert [path.name for path in tmp_path.iterdir()] == [CHECKPOINT]
 
 

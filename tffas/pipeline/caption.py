@@ -19,7 +19,7 @@ from ..core.sheets import load_table, write_table
 from ..data.crops import CropStore
 from ..methods.encoder import pretrained_features
 from ..methods.recipe import Recipe
-from .grid import Design
+from .grid import Grid
 from ..text.attributes import attribute_captions
 from ..text.captions import content_prompt, load_captions
 from ..text.describe import describe
@@ -67,9 +67,9 @@ def caption(profile: Profile) -> pd.DataFrame:
     """Write the profile's `captions.csv`."""
     settings = profile.section("caption", CaptionSettings)
     faces = load_table(profile.outputs / "faces.csv")
-    design, reader = Design(profile), Recipe(crop=settings.crop, frames=settings.frames)
-    readers = [name for name in design.entries if set(design.method(name)[1].columns) - {"depth"}]
-    trained = design.used(frames_for(faces.assign(kind=""), reader), readers, "train")
+    grid, reader = Grid(profile), Recipe(crop=settings.crop, frames=settings.frames)
+    readers = [name for name in grid.entries if set(grid.method(name)[1].columns) - {"depth"}]
+    trained = grid.used(frames_for(faces.assign(kind=""), reader), readers, "train")
     table = pd.DataFrame(columns=["face", "caption"])
     if len(trained):
         table = caption_faces(trained, settings, profile.store)

@@ -20,18 +20,19 @@ from pydantic import NonNegativeInt
 
 from ..core.device import best_device, device_name, unusable_gpu
 from ..core.errors import UserError, say
-from ..core.fingerprint import fingerprint
+from ..core.files import read_json
 from ..core.names import FRAME_COUNTS
 from ..core.settings import Profile, Settings
 from ..core.sheets import write_table
-from ..data.crops import CROP_SIZE, content_id
+from ..data.crops import CROP_SIZE
 from ..data.depth import DepthSettings
 from ..data.prepare import PrepareSettings
 from ..methods.base import Method, Sources
 from ..methods.recipe import Recipe
 from .caption import CaptionSettings
 from .cluster import ClusterSettings
-from .grid import Grid, Job
+from .grid import Grid
+from .train import DATA_STAMP, data_stamp
 from ..text.paraphrase import ParaphraseSettings
 from ..text.prompts import load_prompts
 from ..training.loop import Trainer, scoring_batch
@@ -73,33 +74,18 @@ def _frames(samples: pd.DataFrame, *picks: str) -> int:
     return int(samples.kind.map(each).sum())
 
 
-def _trainings(grid: Grid, parts: dict[str, pd.Series]) -> list[list[Job]]:
-    """The distinct runs, grouped by the training that they share."""
-    methods = {name: grid.method(name) for name in grid.entries}
-    sources = {
-        name: content_id(part.isin(["train"]).to_numpy() + 2 * (part == "dev").to_numpy())
-        for name, part in parts.items()
-    }
-    groups: dict[str, dict[str, Job]] = {}
-    for job, protocol in grid.jobs.items():
-        kind, recipe = methods[job.method]
-        training = fingerprint(repr(kind), recipe, sources[job.protocol], job.seed)
-        groups.setdefault(training, {}).setdefault(fingerprint(protocol), job)
-    return [list(jobs.values()) for jobs in groups.values()]
-
-
 def _costs(grid: Grid, parts: dict[str, pd.Series], timed_steps: int) -> pd.DataFrame:
-    """Runs, steps, scored faces, hours and gigabytes of each training."""
+    """Runs, steps, scored faces, hours and gigabytes of each training that is left."""
     rows, speeds, weights = [], {}, {}
     frames = cache(lambda name, role, pick: _frames(grid.samples[parts[name] == role], pick))
-    for first, *others in _trainings(grid, parts):
+    for (first, *others), keep_weights in grid.waiting():
         (kind, recipe), sources = grid.method(first.method), grid.jobs[first].sources
         tested = sum(frames(job.protocol, "test", recipe.frames) for job in (first, *others))
         scores = tested * max(1, math.ceil(recipe.steps / recipe.score_every))
         scores += frames(first.protocol, "dev", recipe.frames)
         key, runs = (first.method, len(sources)), 1 + len(others)
         size = 12 * scores  # characters
-        if grid.settings.keeps_weights(first.method, first.seed):
+        if keep_weights:
             if key not in weights:
                 state = kind(recipe, ["live", "attack"], sources).state_dict()
                 weights[key] = sum(tensor.nbytes for tensor in state.values())
@@ -139,22 +125,36 @@ def check_device(cluster: ClusterSettings) -> None:
         say(f"device: {best_device().type}, {device_name(best_device())}")
 
 # %% ../../nbs/api/pipeline/plan.ipynb #7164626a
+def _has_faces(profile: Profile) -> bool:
+    names = [DATA_STAMP, "faces.csv", "captions.csv", "depth.csv", "prompts.csv"]
+    is_whole = all((profile.outputs / name).exists() for name in names)
+    return is_whole and read_json(profile.outputs / DATA_STAMP) == data_stamp(profile)
+
+
 def plan(profile: Profile) -> pd.DataFrame:
-    """Check the profile, then print its plan and write it to `plan.csv`."""
+    """Check the profile, then print what is left to do, and write it to `plan.csv`."""
     grid, prepared = Grid(profile), profile.section("prepare", PrepareSettings)
     check_settings(grid)
     check_device(profile.section("cluster", ClusterSettings))
-    samples = grid.samples
+    samples, crops = grid.samples, 0
+    if not _has_faces(profile):
+        stand_ins = dict.fromkeys(["face", *prepared.crops], samples["sample"])
+        grid.faces, grid.prompts = samples.assign(pick="any", **stand_ins), load_prompts()
+        crops = _frames(samples, *prepared.frames) * len(prepared.crops)
+        if any(profile.outputs.glob("runs/*")):
+            say("the data has changed, so this also counts the runs that it will leave untouched")
     parts = {name: roles(samples, protocol) for name, protocol in grid.protocols.items()}
     costs = _costs(grid, parts, profile.section("plan", PlanSettings).timed_steps)
     table = costs.groupby("method", sort=False).sum(min_count=1).dropna(axis=1)
-    crops = _frames(samples, *prepared.frames) * len(prepared.crops)
     disk = table.gigabytes.sum() + 1.5 * crops * CROP_BYTES / 1e9  # as PNG, and as an array
     free = shutil.disk_usage(profile.outputs).free / 1e9
-    say(table.round(2).to_string())
+    if finished := len(set(grid.folders.values())) - table.runs.sum():
+        say(f"{finished} runs are finished")
+    if len(table):
+        say(table.round(2).to_string())
     counts = f"{table.trainings.sum()} trainings for {table.runs.sum()} runs"
-    say(f"{counts}, about {disk:.1f} GB with the crops ({free:.0f} GB are free)")
-    if "hours" in table:
+    say(f"{counts}, about {disk:.1f} GB ({free:.0f} GB are free)")
+    if "hours" in table and len(table):
         hours = table.hours.sum()
         say(f"about {hours:.1f} hours here if nothing is compiled, after the crops and captions")
     for name, part in parts.items():
