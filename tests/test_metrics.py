@@ -141,6 +141,7 @@ def test_the_rates_of_a_small_table(report):
     [
         table().replace(",", ";").replace(".", ","),
         "\ufeff" + table(),
+        f"```csv\n{table()}```\n",
         table().replace("label,score", " Label ,SCORE"),
         table(scores=[f"{score:.0%}" for score in SCORES]),
     ],
@@ -210,6 +211,11 @@ def test_subjects_widen_the_intervals_and_domains_get_their_own_rates(report):
     assert unnamed["intervals"]["hter"][1] < 35 and summary["intervals"]["hter"][1] > 70
     rates = {name: (own["far"], own["bpcer"]) for name, own in summary["domains"].items()}
     assert rates == {"A": (50, 0), "B": (0, 50)}
+
+
+def test_a_name_is_one_name_however_its_accent_is_stored(report):
+    text = "domain,subject,label,score\nCaf\u00e9,Zo\u00eb,live,1\nCafe\u0301,Zoe\u0308,print,0"
+    assert (report(text)["people"], list(report(text)["domains"])) == (1, ["Caf\u00e9"])
 
 
 def test_the_threshold_comes_from_the_dev_table_alone(report, tmp_path):

@@ -16,6 +16,7 @@ from tffas.core.files import read_json, write_json
 from tffas.core.sheets import load_table, write_table
 from tffas.evaluation.report import write_report
 from tffas.evaluation.scores import summarise
+from tffas.evaluation.tables import latex_text
 from tffas.pipeline.evaluate import evaluate
 
 AWKWARD = r"=<b>R&D_1</b> $\x$ 50%"  # a formula, HTML, maths and LaTeX in one name
@@ -154,6 +155,14 @@ def test_an_untrained_run_with_one_class_and_no_validation_still_gets_a_report(s
     assert not re.search(r"\bnan\b", write_report(study).read_text("utf-8"), re.IGNORECASE)
 
 
+def test_older_outputs_are_migrated_and_a_run_of_one_checkpoint_opens(study):
+    scores = load_table(study / "runs/run0/scores.csv")
+    write_table(scores[["part", "face", "100"]], study / "runs/run0/scores.csv")
+    result = evaluate(study).iloc[0]
+    assert (result.training, result.eer_best_on_target) == ("runs/run0", result.eer_last)
+    assert "Ran with: commit not recorded." in write_report(study).read_text("utf-8")
+
+
 def test_rows_that_share_a_folder_share_their_numbers(study):
     runs = load_table(study / "runs.csv")
     write_table(pd.concat([runs, runs.assign(method="007")]), study / "runs.csv")
@@ -261,7 +270,8 @@ def test_names_stay_text_and_every_link_is_a_file(demo):
     assert "gate accuracy" in page
     assert "dropped one" not in page
     for link in re.findall(r'(?:href|src)="([^#"]+)"', page):
-        assert (demo / unquote(link)).is_file(), link
+        assert (demo / unquote(link)).is_file() and ".." not in link, link
+    assert "figures/faces/run0-grad_cam.png" in page
     for path in demo.rglob("*.csv"):
         assert not re.search(r'(^|,)"?=', path.read_text("utf-8"), re.MULTILINE), path
 
@@ -269,6 +279,7 @@ def test_names_stay_text_and_every_link_is_a_file(demo):
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
 def test_every_latex_table_compiles(paper, tmp_path):
     tables = r"\clearpage ".join(path.read_text("utf-8") for path in paper.glob("tables/*.tex"))
+    tables += "\n".join(latex_text(chr(code)) for code in [*range(0x400), *range(0x2000, 0x2300)])
     start = r"\documentclass{article}\usepackage{graphicx}\begin{document}"
     (tmp_path / "all.tex").write_text(start + tables + r"\end{document}", encoding="utf-8")
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "all.tex"]

@@ -75,13 +75,8 @@ def _data_section(study: Study, folder: Path) -> dict[str, Any]:
     }
 
 # %% ../../nbs/api/evaluation/report.ipynb #52cdf774
-def _ran_on(record: dict[str, Any]) -> str:
-    facts = record.get("environment", {"commit": "not recorded"})
-    return ", ".join(f"{name} {value}" for name, value in facts.items())
-
-
 def _method_section(study: Study, runs: pd.DataFrame) -> dict[str, Any]:
-    records = [read_json(study.outputs / folder / "run.json") for folder in runs.folder]
+    records = [study.records[folder] for folder in runs.folder]
     measured = pd.DataFrame([record["diagnostics"] for record in records], dtype=float)
     return {
         "name": runs.method.iloc[0],
@@ -89,7 +84,7 @@ def _method_section(study: Study, runs: pd.DataFrame) -> dict[str, Any]:
         "recipe": json.dumps(records[0]["recipe"], indent=2, ensure_ascii=False),
         "runs": len(records),
         "seconds": sum(record["seconds"] for record in records) / len(records),
-        "ran_on": sorted({_ran_on(record) for record in records}),
+        "ran_on": dict.fromkeys(tuple(record["environment"].items()) for record in records),
         "diagnostics": measured.mean().dropna().to_dict(),
     }
 
@@ -103,7 +98,7 @@ def _departures(study: Study) -> list[str]:
     ]
     compared = study.featured[study.featured.paper != ""]
     for cell in compared.drop_duplicates("method").itertuples():
-        if changed := read_json(study.outputs / cell.folder / "run.json")["changed_from_paper"]:
+        if changed := study.records[cell.folder]["changed_from_paper"]:
             notes.append(f"{cell.method} was trained with other values of {', '.join(changed)}")
     return notes if len(compared) and not study.simulated else []
 
@@ -150,10 +145,7 @@ def _experiment_section(
         "featured": first.experiment in set(study.featured.experiment),
         "findings": list(findings(experiment, draws)),
         "protocols": list(_protocol_lines(experiment)),
-        "rows": cells.drop_duplicates("row")
-        .query("about != ''")[["row", "about"]]
-        .to_numpy()
-        .tolist(),
+        "rows": dict(zip(cells.row, cells.about, strict=True)),
         "tables": filled,
         "pictures": write_figures(study, first.experiment, folder / "figures"),
     }

@@ -75,6 +75,8 @@ def read_scores(
         labels, scores = _labels(table.label, live_label), _numbers(table.score[table.score != ""])
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
+    for name in table.columns.intersection(["domain", "subject"]):
+        table[name] = table[name].str.normalize("NFKC")  # an accent may be typed in two ways
     people = table.index
     if "subject" in table:
         people = table.subject.astype(object).where(table.subject != "", table.index)

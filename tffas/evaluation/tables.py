@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
+from unicodedata import normalize
 
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -20,7 +21,19 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from ..core.sheets import write_sheet
 
 # %% ../../nbs/api/evaluation/tables.ipynb #87957e8e
-_LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
+_SYMBOLS = {
+    "αβγδεζηθικλμνξπρςστυφχψω": "alpha beta gamma delta varepsilon zeta eta theta iota kappa "
+    "lambda mu nu xi pi rho varsigma sigma tau upsilon varphi chi psi omega",
+    "ΓΔΘΛΞΠΣΥΦΨΩ": "Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega",
+    "ϵϕℓ±→←↑↓✓≤≥≈≠∞∈⊥": "epsilon phi ell pm to gets uparrow downarrow surd le ge approx ne infty "
+    "in perp",
+}
+_LATEX = {
+    char: f"$\\{name}$"
+    for chars, names in _SYMBOLS.items()
+    for char, name in zip(chars, names.split(), strict=True)
+}
+_LATEX |= {char: "\\" + char for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
@@ -29,20 +42,16 @@ _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "|": r"\textbar{}",
     "[": "{[}",  # at the start of a row, [ and * would be arguments of the \\ before it
     "*": "{*}",
-    "±": r"$\pm$",
-    "→": r"$\to$",
-    "✓": r"$\surd$",
-    "†": r"\dag{}",
-    "‡": r"\ddag{}",
-    "§": r"\S{}",
-    "–": "--",
     "−": "$-$",
 }
+_LATEX |= dict(zip("ΑΒΕΖΗΙΚΜΝΟΡΤΧο", "ABEZHIKMNOPTXo", strict=True))  # Greek that looks Latin
+_AS_THEY_ARE = " -~À-ÏÑ-Ýß-ïñ-ýÿĆ-ďĚ-ĥİıŁ-ňŌ-ťŨ-űŴ-ž§°µ²³·†‡–—‘’“”…"
+_UNKNOWN = re.compile(f"[^{_AS_THEY_ARE}{re.escape(''.join(_LATEX))}]")
 
 
 def latex_text(text: str) -> str:
     """`text`, such that LaTeX prints it and obeys none of it."""
-    plain = re.sub(r"[^ -~À-ÏÑ-Ýß-ïñ-ý±→✓†‡§–−]", lambda char: f"<U+{ord(char[0]):04X}>", text)
+    plain = _UNKNOWN.sub(lambda char: f"<U+{ord(char[0]):04X}>", normalize("NFC", text))
     return plain.translate(str.maketrans(_LATEX))
 
 

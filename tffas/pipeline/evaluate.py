@@ -13,7 +13,7 @@ import pandas as pd
 from tqdm import tqdm
 
 from ..core.errors import UserError
-from ..core.files import atomic, read_json, write_json
+from ..core.files import atomic, write_json
 from ..core.sheets import load_table, write_sheet, write_table
 from ..evaluation.metrics import roc
 from ..evaluation.runs import Judged, judge
@@ -50,12 +50,12 @@ def method_means(results: pd.DataFrame) -> dict[str, dict[str, float]]:
     return {method: row.dropna().to_dict() for method, row in means.iterrows()}
 
 
-def _judge_folder(folder: Path, faces: pd.DataFrame) -> Judged:
+def _judge_folder(study: Study, folder: str) -> Judged:
+    rule = study.records[folder]["recipe"]["threshold_rule"]
     try:
-        rule = read_json(folder / "run.json")["recipe"]["threshold_rule"]
-        return judge(load_table(folder / "scores.csv"), faces, rule)
+        return judge(load_table(study.outputs / folder / "scores.csv"), study.faces, rule)
     except UserError as error:
-        raise UserError(f"cannot evaluate {folder}: {error}") from None
+        raise UserError(f"cannot evaluate {study.outputs / folder}: {error}") from None
 
 
 def evaluate(
@@ -68,7 +68,7 @@ def evaluate(
     distinct, numbers = study.runs.drop_duplicates("run"), []
     with atomic(outputs / "evaluation") as draft:
         for run, folder in tqdm(distinct[["run", "folder"]].to_numpy(), "evaluate", mininterval=1):
-            one = _judge_folder(outputs / folder, study.faces)
+            one = _judge_folder(study, folder)
             write_sheet(one.samples.assign(data=study.data), draft / "scores" / f"{run}.csv")
             write_table(one.curve.assign(data=study.data), draft / "curves" / f"{run}.csv")
             numbers.append(one.numbers)
