@@ -260,6 +260,22 @@ def test_a_whole_client_of_replay_attack_is_missed_by_count(tmp_path):
     assert check_text(check(tmp_path)).endswith("1,176 of 1,200 files are here")
 
 
+@pytest.mark.parametrize("frame", ["{stem}/001.jpg", "{stem}_frame7.png", "{video}/1.jpg"])
+@pytest.mark.parametrize("domain", FOLDERS)
+def test_frames_under_the_official_names_are_not_taken_for_a_tree(tmp_path, domain, frame):
+    videos = [item.path for item in VIDEOS[domain][::23]]
+    touch(tmp_path, [frame.format(stem=video[:-4], video=video) for video in videos])
+    with pytest.raises(UserError, match=f"frames or copies of {FOLDERS[domain]}.*labels.csv"):
+        read_dataset(tmp_path)
+
+
+@pytest.mark.parametrize("place", ["{0.label}/{0.person}/{1}.jpg", "{0.label}/{1}.avi"])
+def test_official_names_may_be_sorted_into_a_tree_of_ones_own(tmp_path, place):
+    items = VIDEOS["oulu"][::23]
+    touch(tmp_path, [place.format(item, Path(item.path).stem) for item in items])
+    assert len(read_dataset(tmp_path).samples) == len(items)
+
+
 def test_a_folder_of_several_datasets_stops(data):
     with pytest.raises(UserError, match=r"several datasets \(oulu-npu, casia-fasd"):
         read_dataset(data)

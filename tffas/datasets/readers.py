@@ -16,7 +16,7 @@ import pandas as pd
 from ..core.errors import UserError
 from .flip_frames import CELEB_FRAME, read_flip_frames
 from .listed import read_siw, read_wcs, read_with
-from .listing import Listing, list_folder, shared_folders, some_of
+from .listing import Listing, list_folder, media_kind, shared_folders, some_of
 from .official import CASIA, MSU, OULU, REPLAY
 from .samples import AbsentDataset, Dataset, tail
 from .stills import read_celeba, read_nuaa
@@ -42,6 +42,31 @@ def recognise(files: list[str]) -> list[str]:
     """The official layouts among these files."""
     some = [file.lower() for file in files[:: 1 + len(files) // _ENOUGH]]
     return [reader for reader, sign in _SIGNS.items() if any(map(re.compile(sign).search, some))]
+
+# %% ../../nbs/api/datasets/readers.ipynb #a3900969
+_PERSON = {
+    OULU.reader: r"(?:^|/)[1-6]_[1-3]_([0-5]\d)_[1-5](?!\d)",
+    CASIA.reader: r"((?:train|test)_release[/_]\d+)[/_](?:hr_)?[1-8](?!\d)",
+    REPLAY.reader: r"client(\d{3})_session\d\d_",
+    MSU.reader: r"client(\d{3})_(?:laptop|android)_sd_",
+}
+
+
+def _own_tree(root: Path, listing: Listing, name: str, live_label: str | None) -> Dataset:
+    tree = read_tree(root, listing, name, live_label)
+    subjects = {entry.file: entry.subject for entry in tree.entries}
+    files = [file for file in listing.media if subjects.get(file) or media_kind(file) == "image"]
+    for reader, pattern in _PERSON.items():
+        named = {file: found[1] for file in files if (found := re.search(pattern, file.lower()))}
+        pairs = {(person, subjects.get(file)) for file, person in named.items()}
+        agree = len(pairs) == len(set(named.values())) == len({own for _, own in pairs if own})
+        if len(named) > len(files) / 10 and not agree:
+            raise UserError(
+                f"{root} holds frames or copies of {reader}'s videos, such as {min(named)}, whose "
+                "people and splits its folders do not tell. Give the original videos, or add a "
+                "labels.csv with the columns path,label,subject,split"
+            )
+    return tree
 
 # %% ../../nbs/api/datasets/readers.ipynb #3f56cbc7
 OWN_LAYOUT = (
@@ -98,7 +123,7 @@ def _read_folder(
         case ["flip-wcs"]:
             return read_wcs(root, listing, name or "WCS")
         case []:
-            return read_tree(root, listing, name or "own", live)
+            return _own_tree(root, listing, name or "own", live)
         case ["celeba-spoof"]:
             return read_celeba(root, listing, name or "CelebA", subset)
         case ["nuaa"]:
