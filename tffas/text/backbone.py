@@ -44,16 +44,21 @@ def _repository(backbone: str) -> str:
 def _download(repository: str) -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.constants import HF_HUB_CACHE
+    from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError
 
-    if not try_to_load_from_cache(repository, WEIGHTS):
-        size = ", 600 MB" * (repository in HUB_REPOSITORIES.values())
-        say(f"Downloading CLIP, once (huggingface.co/{repository}{size})")
     try:
+        if not try_to_load_from_cache(repository, WEIGHTS):
+            size = ", 600 MB" * (repository in HUB_REPOSITORIES.values())
+            say(f"Downloading CLIP, once (huggingface.co/{repository}{size})")
         paths = [
             try_to_load_from_cache(repository, name) or hf_hub_download(repository, name)
             for name in (CONFIG, WEIGHTS)
         ]
         return Path(paths[0]).parent
+    except (HFValidationError, RemoteEntryNotFoundError):
+        raise UserError(
+            f"{repository} is no repository with {CONFIG} and {WEIGHTS}; choose another backbone"
+        ) from None
     except (OSError, TypeError, ValueError):
         raise UserError(
             f"could not download CLIP. Copy the cache of a machine that has it to {HF_HUB_CACHE}; "
