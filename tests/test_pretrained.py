@@ -17,13 +17,12 @@ import tffas
 from tffas.commands.pretrain import CHOSEN, RECIPE
 from tffas.core.errors import UserError
 from tffas.core.files import PRETRAINED
+from tffas.core.fingerprint import file_fingerprint
 from tffas.core.settings import Profile
-from tffas.data import prepare
 from tffas.data.portraits import orl_portrait
 from tffas.data.simulate import simulate
-from tffas.training.card import Card
+from tffas.training.card import Card, has_seen
 from tffas.training.config import TrainSettings
-from tffas.training.inputs import Inputs
 
 
 def test_the_packaged_model_is_small_and_is_what_the_command_builds():
@@ -130,14 +129,15 @@ def test_the_prior_holds_the_head(tuned, tiny_pretrained, tmp_path):
     assert 0 < held < free / 5
 
 
-def test_adding_photos_does_not_redo_the_others(tuned, tmp_path, monkeypatch):
-    data = write_people(tmp_path / "data", range(1, 5))
-    tuned(data, steps=2)
-    decoded, encoded, read, compute = [], [], prepare.read_image, Inputs._compute
-    monkeypatch.setattr(prepare, "read_image", lambda path: decoded.append(path) or read(path))
-    monkeypatch.setattr(
-        Inputs, "_compute", lambda self, keys: encoded.extend(keys) or compute(self, keys)
-    )
-    card = tuned(write_people(data, [5]), steps=2).card
-    assert card.trained_on["real"] == {"live": 5, "replay": 5}
-    assert [path[-5:] for path in decoded] == ["5.png"] * 2 and len(encoded) == 4
+def test_a_suspect_file_is_named_and_not_tuned_on(tuned, tmp_path, capsys, monkeypatch):
+    def first_live_one(features, scores, threshold, live):  # the tiny model has no opinion
+        assert len(features) == len(scores) == 6
+        return live & (live.cumsum() == 1)
+
+    monkeypatch.setattr("tffas.training.suspects.contradicted", first_live_one)
+    data = write_people(tmp_path / "data", [1, 2, 3])
+    card, said = tuned(data, steps=2).card, capsys.readouterr().err
+    files = sorted(data.rglob("*.png"))
+    named = [f"{file} (live)" in said for file in files]
+    assert has_seen(card, "trained", map(file_fingerprint, files)) == [not one for one in named]
+    assert card.trained_on["left_out_as_suspect"] == sum(named) == 1

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ from models import folder as folder
 
 import tffas
 from tffas.commands import calibrate as calibrating
+from tffas.commands import train as training
 from tffas.core.errors import UserError
 from tffas.serving.example import example_model, example_photo
 from tffas.training.card import Card
@@ -66,12 +68,14 @@ def test_many_sittings_set_one_without_subject_folders(tmp_path):
         write_people(tmp_path / "data", range(1, 41)), tmp_path / "model", **QUICK
     ).card
     assert 0 < card.threshold < 1 and card.error_rates["auc"] > 90
+    assert "held out" in card.threshold_from
 
 
 def test_four_photos_set_no_threshold_and_say_why(tmp_path, capsys):
     model = tffas.train(write_people(tmp_path / "data", [1, 2]), tmp_path / "model", **QUICK)
     assert model.card.threshold is None and "it takes 5 of each" in capsys.readouterr().err
     assert model.card.trained_on["real"] == {"live": 2, "replay": 2}
+    assert not model.card.files["calibrated"]
 
 
 def test_a_validation_no_better_than_chance_sets_no_threshold(tmp_path):
@@ -110,7 +114,44 @@ def test_aligned_frames_cannot_train_a_recipe_for_wide_crops(tmp_path):
         frames_for(faces, Clip.recipes["compact"])
 
 
+def test_only_a_change_of_network_changes_the_method_and_says_so(tiny_backbone, capsys):
+    for key in ("head_learning_rate", "checkpointing", "steps"):
+        assert training.chosen_method(None, {key: 1})[0].__name__ == "Tuned"
+    assert not capsys.readouterr().err
+    kind, _ = training.chosen_method(None, {"backbone": tiny_backbone, "blocks": 2})
+    assert kind.__name__ == "TfFas"
+    assert "backbone, blocks changes the network" in capsys.readouterr().err
+
+
 # ---- Nothing is lost
+
+
+def test_the_model_is_saved_and_no_file_is_mapped_when_the_crops_go(tmp_path, monkeypatch):
+    """Windows cannot delete a mapped file."""
+    states, delete = [], shutil.rmtree
+
+    def watched(folder, **options):
+        if (Path(folder) / "crops").exists():
+            is_mapped = str(folder) in Path("/proc/self/maps").read_text()
+            states.append(((tmp_path / "model/model.json").exists(), is_mapped))
+        delete(folder, **options)
+
+    monkeypatch.setattr(shutil, "rmtree", watched)
+    tffas.train(write_people(tmp_path / "data", [1, 2]), tmp_path / "model", **QUICK)
+    assert states == [(True, False)]
+
+
+def test_what_a_kill_leaves_of_a_model_is_cleared_by_the_next_training(tmp_path):
+    out = tmp_path / "models/model"
+    program = (
+        "import os, sys, pathlib; from tffas.core.scratch import model_draft\n"
+        "with model_draft(pathlib.Path(sys.argv[1])) as draft:\n"
+        "    draft.write_text('half'); os.kill(os.getpid(), 9)"
+    )
+    assert subprocess.run([PROGRAM[0], "-c", program, out]).returncode == -9
+    assert any(out.parent.rglob("model"))
+    tffas.train(write_people(tmp_path / "data", [1, 2]), out, **QUICK)
+    assert list(out.parent.iterdir()) == [out]
 
 
 def live_photos(place, spoil=lambda pixels: pixels):

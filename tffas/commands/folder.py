@@ -11,7 +11,8 @@ import shutil
 from pathlib import Path
 
 from ..core.errors import UserError
-from ..core.files import PARTIAL, PRETRAINED, atomic
+from ..core.files import PARTIAL, PRETRAINED
+from ..core.scratch import model_draft
 from ..training.card import CARD, ONNX, WEIGHTS, Card
 
 # %% ../../nbs/api/commands/folder.ipynb #b0121f3b
@@ -54,7 +55,7 @@ def store_change(
     """Write the changed model, and give its folder."""
     copying = out is not None and out.resolve() != folder.resolve()
     target = out.resolve() if out and copying else folder
-    with atomic(target if copying else folder / CARD) as draft:
+    with model_draft(target if copying else folder / CARD) as draft:
         place = draft if copying else draft.parent
         after.write(place)
         for name in (WEIGHTS, ONNX) if copying else ():

@@ -7,9 +7,7 @@ __all__ = ['METHODS', 'HOLDOUT', 'MANY', 'chosen_method', 'with_columns', 'train
 
 # %% ../../nbs/api/commands/train.ipynb #6c38c9ce
 import math
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,26 +16,26 @@ import pandas as pd
 from scipy.special import expit, logit
 
 from .folder import check_place
-from ..core.device import best_device
 from ..core.errors import UserError, say
-from ..core.files import cache_folder, model_folder
+from ..core.files import model_folder
 from ..core.scratch import scratch_folder
 from ..data.depth import DepthSettings, label_depth
 from ..data.prepare import PrepareSettings, prepare_faces
 from ..data.twins import SITTING
+from ..datasets.listing import some_of
 from ..datasets.readers import whole_samples
 from ..datasets.simulated import with_simulated_attacks
 from ..methods.base import Method, Sources
-from ..methods.encoder import EncoderRecipe
 from ..methods.recipe import Recipe
-from ..methods.tuned import Tuned, TunedRecipe
+from ..methods.tffas import TfFasRecipe
+from ..methods.tuned import FIXED, TunedRecipe
 from ..pipeline.caption import CaptionSettings, caption_faces
 from ..text.prompts import load_prompts
 from ..training.card import Card, score_marks
-from ..training.inputs import Inputs, view_keys
-from ..training.loop import Trainer, fit, started
+from ..training.loop import Trainer, fit
 from ..training.saving import make_card, method_class, save_model, too_few
 from ..training.splits import frames_for, split_sources
+from ..training.suspects import suspects
 
 # %% ../../nbs/api/commands/train.ipynb #3a857b5a
 METHODS = {
@@ -54,18 +52,20 @@ METHODS = {
 
 def chosen_method(name: str | None, changes: Mapping[str, Any]) -> tuple[type[Method[Any]], Recipe]:
     """The class and the compact recipe of a method, given by its name or dotted path."""
+    network = ", ".join(sorted(changes.keys() & FIXED))
     if name is None:
-        tuning = {
-            *Recipe.model_fields,
-            *TunedRecipe.model_fields.keys() - EncoderRecipe.model_fields.keys(),
-        }
-        name = "tuned" if set(changes) <= tuning else "tffas"
+        name = "tffas" if network else "tuned"
+        if network:
+            say(f"Setting {network} changes the network, so TF-FAS is trained from CLIP.")
     if "." not in (path := METHODS.get(name.lower().replace("-", ""), name)):
         raise UserError(
             f"no method '{name}'; there are {', '.join(METHODS)}, or give a dotted path"
         )
     kind = method_class(path)
     recipe = kind.recipes.get("compact") or next(iter(kind.recipes.values()))
+    untunable = FIXED | (TfFasRecipe.model_fields.keys() - TunedRecipe.model_fields.keys())
+    if isinstance(recipe, TunedRecipe) and (keys := changes.keys() & untunable):
+        raise UserError(f"tuning the pretrained model cannot set {min(keys)}: use --method tffas")
     return kind, recipe.overridden(changes, "recipe").resolved()
 
 # %% ../../nbs/api/commands/train.ipynb #b08fc4e9
@@ -90,7 +90,7 @@ def with_columns(faces: pd.DataFrame, recipe: Recipe, store: Path) -> pd.DataFra
     """The faces, with the captions or depth that the recipe needs."""
     if "depth" in recipe.columns:
         faces = faces.assign(depth=label_depth(faces, DepthSettings(), store))
-    if set(recipe.columns) - {"depth"}:
+    if recipe.reads_captions:
         captions = CaptionSettings(model=dict(recipe)["backbone"], crop=recipe.crop)
         faces = faces.merge(caption_faces(faces, captions, store), on="face")
     return faces
@@ -107,26 +107,6 @@ def _split(faces: pd.DataFrame, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
         trained, validation = (part.assign(domain=part.subject) for part in parts)
         return trained, validation
     return split_sources(faces, HOLDOUT, seed)
-
-# %% ../../nbs/api/commands/train.ipynb #815791c2
-@contextmanager
-def _store() -> Iterator[Path]:
-    with scratch_folder() as store:
-        for name in ("prepared", "features", "clip", "text"):
-            with suppress(OSError):  # a cache that cannot be written is done without
-                (kept := cache_folder() / "train" / name).mkdir(0o700, parents=True, exist_ok=True)
-                if os.access(kept, os.W_OK):
-                    (store / name).symlink_to(kept.absolute())
-        yield store
-
-
-def _lacking(inputs: Inputs, trained: pd.DataFrame, scored: pd.DataFrame) -> set[str]:
-    """The samples that the network has yet to see."""
-    recipe = inputs.recipe
-    keys = view_keys(trained, [recipe.crop, *recipe.extra_crops], recipe.cached_views)
-    new = [any(key not in inputs.views for key in own) for own in keys]
-    unscored = [crop not in inputs.plain for crop in scored[recipe.crop]]
-    return {*trained["sample"][new], *scored["sample"][unscored]}
 
 # %% ../../nbs/api/commands/train.ipynb #b7c62576
 MANY = 500
@@ -147,40 +127,70 @@ class _Fitter:
 
     kind: type[Method[Any]]
     recipe: Recipe
-    samples: pd.DataFrame
     store: Path
     seed: int
 
-    def faces(self, samples: pd.DataFrame, needs_crops: bool) -> pd.DataFrame:
-        wanted = PrepareSettings(
-            crops=(self.recipe.crop, *self.recipe.extra_crops), frames=(self.recipe.frames,)
-        )
-        faces, _ = prepare_faces(samples, wanted, self.store, needs_crops, in_threads=True)
+    def faces(self, samples: pd.DataFrame) -> pd.DataFrame:
+        crops = self.recipe.crop, *self.recipe.extra_crops
+        wanted = PrepareSettings(crops=crops, frames=(self.recipe.frames,))
+        faces, _ = prepare_faces(samples, wanted, self.store, in_threads=True)
         return frames_for(faces, self.recipe)
+
+    def trainer(self, faces: pd.DataFrame, recipe: Recipe) -> tuple[Trainer, pd.DataFrame]:
+        recipe, faces = _sized(recipe, with_columns(faces, recipe, self.store))
+        sources = Sources(faces, load_prompts(), self.store)
+        return Trainer(self.kind, recipe, sources, self.seed), faces
+
+    def suspects(self, faces: pd.DataFrame, threshold: float) -> pd.DataFrame:
+        """One face of each file that is better not tuned on."""
+        cached = self.recipe.changed(cached_views=self.recipe.cached_views or 1)
+        found = suspects(*self.trainer(split_sources(faces, 0, self.seed)[0], cached), threshold)
+        if names := [f"{row.path} ({row.label})" for row in found.itertuples()]:
+            say(
+                f"Left out {len(names)} files that look wrongly labelled, both to the pretrained "
+                f"model and beside your other files: {some_of(names, 50)}"
+            )
+        return found
 
     def fit(self, trained: pd.DataFrame, scored: pd.DataFrame) -> tuple[Method[Any], pd.DataFrame]:
         """The trained method, and the scored faces."""
-        recipe, trained = _sized(self.recipe, with_columns(trained, self.recipe, self.store))
-        sources = Sources(trained, load_prompts(), self.store)
-        if self.kind is Tuned:
-            method = started(self.kind, recipe, sources, self.seed).to(best_device())
-            if new := _lacking(Inputs(method, self.store, best_device()), trained, scored):
-                self.faces(self.samples[self.samples["sample"].isin(new)].assign(split=""), True)
-        trainer = Trainer(self.kind, recipe, sources, self.seed)
+        trainer, _ = self.trainer(trained, self.recipe)
         (self.store / "checkpoint").unlink(missing_ok=True)
-        scores = fit(trainer, scored, self.store / "checkpoint").scores[recipe.steps]
+        scores = fit(trainer, scored, self.store / "checkpoint").scores[self.recipe.steps]
         return trainer.method, scored.assign(score=scores.double().numpy())
 
 # %% ../../nbs/api/commands/train.ipynb #988c08b3
-def _inheriting(card: Card, start: Card, keep: float, reason: str) -> Card:
-    assert start.threshold is not None
-    return card.changed(
-        threshold=float(expit(keep * logit(start.threshold))),
-        threshold_from=f"the pretrained model's, because {reason}",
-        attack_scores=score_marks(expit(keep * logit(start.attack_scores))),
-    )
+def _starting_card(recipe: TunedRecipe) -> Card:
+    card = Card.read(model_folder(recipe.start_from))
+    threshold, *attacks = expit(recipe.keep * logit([card.threshold, *card.attack_scores]))
+    return card.changed(threshold=threshold, attack_scores=score_marks(attacks))
 
 # %% ../../nbs/api/commands/train.ipynb #74dc777a
+def _model_and_card(fitter: _Fitter, samples: pd.DataFrame) -> tuple[Method[Any], Card]:
+    start = _starting_card(fitter.recipe) if isinstance(fitter.recipe, TunedRecipe) else None
+    faces, seed = fitter.faces(samples), fitter.seed
+    simulated, left_out = (faces.simulation != "").any(), faces[:0]
+    if start and start.threshold is not None and not simulated:
+        left_out = fitter.suspects(faces, start.threshold)
+        faces = faces[~faces.file.isin(left_out.file)]
+    (trained, validation), everyone = _split(faces, seed), split_sources(faces, 0, seed)[0]
+    if not (reason := too_few(validation)):
+        model, validation = fitter.fit(trained, validation)
+    if reason or (start and len(trained) < len(everyone)):
+        model, trained = fitter.fit(everyone, validation[:0])[0], everyone
+    card = make_card(model, trained, validation, start.quality if start else None)
+    if len(left_out):
+        card = card.changed(trained_on=card.trained_on | {"left_out_as_suspect": len(left_out)})
+    if start and reason:
+        reason = "there is no real attack" if simulated else reason
+        card = card.changed(
+            threshold=start.threshold,
+            threshold_from=f"the pretrained model's, because {reason}",
+            attack_scores=start.attack_scores,
+        )
+    return model, card
+
+# %% ../../nbs/api/commands/train.ipynb #b825627e
 def train(
     data: Path,  # anything that `tffas check` reads
     out: Path,  # the model's folder
@@ -194,23 +204,9 @@ def train(
     check_place(out, replace)
     kind, recipe = chosen_method(method, changes or {})
     samples = _samples(data, live_label)
-    start = Card.read(model_folder(recipe.start_from)) if isinstance(recipe, TunedRecipe) else None
-    with _store() as store:
-        fitter = _Fitter(kind, recipe, samples, store, seed)
-        faces = fitter.faces(samples, needs_crops=kind is not Tuned)
-        (trained, validation), everyone = _split(faces, seed), split_sources(faces, 0, seed)[0]
-        if reason := too_few(validation):
-            trained = everyone
-        model, scored = fitter.fit(trained, validation[: 0 if reason else None])
-        if start and len(trained) < len(everyone):
-            model, trained = fitter.fit(everyone, validation[:0])[0], everyone
-    card = make_card(
-        model, trained, validation if reason else scored, start.quality if start else None
-    )
-    if start and reason:
-        reason = "there is no real attack" if (faces.simulation != "").any() else reason
-        card = _inheriting(card, start, dict(recipe)["keep"], reason)
-    check_place(out, replace)  # again, for it may have been calibrated meanwhile
-    save_model(out.resolve(), model, card)
+    with scratch_folder() as store:
+        model, card = _model_and_card(_Fitter(kind, recipe, store, seed), samples)
+        check_place(out, replace)  # again, for it may have been calibrated meanwhile
+        save_model(out.resolve(), model, card)
     threshold = "" if card.threshold is None else f"{card.threshold:.3f}, "
     say(f"Saved {out}. Threshold: {threshold}{card.threshold_from}.")

@@ -26,10 +26,11 @@ PARTIAL = ".partial-"  # how the name of unfinished work begins
 @contextmanager
 def atomic(
     path: Path,  # where the finished file or folder belongs
+    within: Path | None = None,  # a folder on the same disk to work in, if not the one above
 ) -> Iterator[Path]:  # where to write it; does not exist yet
     """Replace `path` by what the block writes, only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=PARTIAL, dir=path.parent))
+    scratch = Path(tempfile.mkdtemp(prefix=PARTIAL, dir=within or path.parent))
     try:
         draft = scratch / path.name
         yield draft

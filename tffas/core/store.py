@@ -61,9 +61,6 @@ class ArrayStore:
                     progress.update(len(arrays[-1]))
                 self._add(shard, np.concatenate(arrays))
 
-    def __contains__(self, key: str) -> bool:
-        return key in self._places
-
     def take(self, keys: Iterable[str]) -> NDArray[Any]:
         """The arrays of `keys`, stacked."""
         return np.stack([arrays[row] for arrays, row in map(self._places.__getitem__, keys)])

@@ -140,15 +140,13 @@ def _record_path(recording: Recording, settings: PrepareSettings, store: Path) -
     return store / "prepared" / key[:2] / f"{key}.json"
 
 
-def _recall(
-    recording: Recording, settings: PrepareSettings, store: Path, trust: bool
-) -> Rows | None:
+def _recall(recording: Recording, settings: PrepareSettings, store: Path) -> Rows | None:
     record = _record_path(recording, settings, store)
     if not record.exists():
         return None
     rows: Rows = read_json(record)
     crops = (CropStore(store).path(row[kind]) for row in rows for kind in settings.crops)
-    return rows if trust or all(path.exists() for path in crops) else None
+    return rows if all(path.exists() for path in crops) else None
 
 # %% ../../nbs/api/data/prepare.ipynb #6d793dea
 def _work(recording: Recording, settings: PrepareSettings, store: Path, record: Path) -> Rows | str:
@@ -163,13 +161,9 @@ def _work(recording: Recording, settings: PrepareSettings, store: Path, record: 
 
 
 def _outcomes(
-    recordings: list[Recording],
-    settings: PrepareSettings,
-    store: Path,
-    trust: bool,
-    in_threads: bool,
+    recordings: list[Recording], settings: PrepareSettings, store: Path, in_threads: bool
 ) -> list[Rows | str]:
-    known: dict[Recording, Any] = {one: _recall(one, settings, store, trust) for one in recordings}
+    known: dict[Recording, Any] = {one: _recall(one, settings, store) for one in recordings}
     new = [recording for recording, rows in known.items() if rows is None]
     if any(recording.kind != "cropped" for recording in new):
         require_face_models()
@@ -212,12 +206,11 @@ def prepare_faces(
     samples: pd.DataFrame,  # as in scan.csv
     settings: PrepareSettings,
     store: Path,
-    needs_crops: bool = True,  # or else a file's record is enough
     in_threads: bool = False,  # since worker processes would outlive a kill
 ) -> tuple[pd.DataFrame, pd.DataFrame]:  # the faces, and the samples that were left out
     """Crop the faces of all samples into the store."""
     recordings = list(map(Recording._make, samples[list(Recording._fields)].to_numpy()))
-    outcomes = _outcomes(recordings, settings, store, not needs_crops, in_threads)
+    outcomes = _outcomes(recordings, settings, store, in_threads)
     found = dict(zip(samples["sample"], outcomes, strict=True))
     reasons = {name: rows for name, rows in found.items() if isinstance(rows, str)}
     reasons |= {name: "no face found" for name, rows in found.items() if rows == []}

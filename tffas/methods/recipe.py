@@ -59,6 +59,11 @@ class Recipe(Settings):
         return ()
 
     @property
+    def reads_captions(self) -> bool:
+        """Whether any of those columns comes from the caption stage."""
+        return bool(set(self.columns) - {"depth"})
+
+    @property
     def uses_prompts(self) -> bool:
         """Whether the paraphrases of the class prompts matter."""
         return False

@@ -68,7 +68,7 @@ def caption(profile: Profile) -> pd.DataFrame:
     settings = profile.section("caption", CaptionSettings)
     faces = load_table(profile.outputs / "faces.csv")
     grid, reader = Grid(profile), Recipe(crop=settings.crop, frames=settings.frames)
-    readers = [name for name in grid.entries if set(grid.method(name)[1].columns) - {"depth"}]
+    readers = [name for name in grid.entries if grid.method(name)[1].reads_captions]
     trained = grid.used(frames_for(faces.assign(kind=""), reader), readers, "train")
     table = pd.DataFrame(columns=["face", "caption"])
     if len(trained):

@@ -16,8 +16,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 
 from ..core.errors import UserError
-from ..core.files import atomic
 from ..core.fingerprint import file_fingerprint
+from ..core.scratch import model_draft
 from ..data.crops import EYES, MARGINS
 from ..data.quality import MEASURES, Quality, widened
 from ..data.twins import SITTING
@@ -54,7 +54,11 @@ def too_few(validation: pd.DataFrame) -> str:
     return "" if enough else f"only {counts} could be held out, and it takes {FEWEST} of each"
 
 # %% ../../nbs/api/training/saving.ipynb #fc22a636
-def calibration(validation: pd.DataFrame, rule: str) -> dict[str, Any]:
+def calibration(
+    validation: pd.DataFrame,
+    rule: str,
+    trained_later: bool = False,  # the scores are of an earlier model, which had not seen them
+) -> dict[str, Any]:
     """The card's threshold and error rates, from faces with a `score`."""
     if not (reason := too_few(validation)):
         from scipy.stats import mannwhitneyu
@@ -63,13 +67,16 @@ def calibration(validation: pd.DataFrame, rule: str) -> dict[str, Any]:
         samples = real.groupby("sample").agg(label=("label", "first"), score=("score", "mean"))
         live, scores = samples.label == "live", samples.score
         rates = {"eer": eer(live, scores), "auc": auc(live, scores)}
-        held_out = f"{live.sum()} live and {(~live).sum()} attack samples, held out of training"
+        how = "new to a first model; the saved one also trained on them"
+        how = how if trained_later else "held out of training"
+        held_out = f"{live.sum()} live and {(~live).sum()} attack samples, {how}"
         if mannwhitneyu(scores[live], scores[~live], alternative="greater").pvalue < 0.05:
             return {
                 "threshold": THRESHOLD_RULES[rule](live, scores),
                 "threshold_from": f"the rule '{rule}' on {held_out}",
                 "error_rates": {"measured_on": held_out, **rates},
                 "attack_scores": score_marks(scores[~live]),
+                "files": {"calibrated": file_marks(real.file)},
             }
         reason = f"an AUC of {rates['auc']:.0f}% on {held_out}, is no better than chance"
     return no_threshold(reason)
@@ -94,7 +101,9 @@ def make_card(
     measures, live = known[list(MEASURES)].to_numpy(float), (known.label == "live").to_numpy()
     threshold = no_threshold("it has seen no real attack")
     if (real.label != "live").any():
-        threshold = calibration(validation, method.recipe.threshold_rule)
+        trained_later = bool(validation.face.isin(train.face).any())
+        threshold = calibration(validation, method.recipe.threshold_rule, trained_later)
+    files = {"trained": file_marks(train.file), "calibrated": ""} | threshold.pop("files", {})
     return Card(
         method=class_path(type(method)),
         recipe=method.recipe.model_dump(mode="json"),
@@ -107,7 +116,7 @@ def make_card(
             "subjects": samples.subject.nunique(),
         },
         quality=widened(limits or Quality(), measures, live),
-        files={"trained": file_marks(train.file), "calibrated": file_marks(validation.file)},
+        files=files,
         **threshold,
     )
 
@@ -115,7 +124,7 @@ def make_card(
 def save_model(folder: Path, method: Method[Any], card: Card) -> None:
     """Write a model's folder, without the method's training aids."""
     state = trained_weights(method) if card.adapters_only else folded_weights(method)
-    with atomic(folder) as draft:
+    with model_draft(folder) as draft:
         write_tensors(draft / WEIGHTS, {k: state[k] for k in state if not k.startswith("aids.")})
         card.changed(weights=file_fingerprint(draft / WEIGHTS)).write(draft)
 
