@@ -13,9 +13,10 @@ from scipy.stats import binom
 import tffas
 from tffas.commands.calibrate import live_threshold
 from tffas.core.errors import UserError
+from tffas.core.fingerprint import file_fingerprint
 from tffas.evaluation.intervals import upper_bound
 from tffas.serving.example import example_photo
-from tffas.training.card import Card
+from tffas.training.card import Card, file_marks
 
 
 def photos(place, count=20, live=True):
@@ -84,6 +85,17 @@ def test_a_plain_folder_is_live_only_if_that_is_said(folder, tmp_path):
     (plain / "1.jpg").rename(plain / "fake_1.jpg")
     with pytest.raises(UserError, match="may be an attack"):
         model.calibrate(plain, bpcer=20)
+
+
+def test_an_attack_that_training_left_out_does_not_displace_the_training_photos(folder, tmp_path):
+    data = tmp_path / "data"
+    photos(data / "live", 5), photos(data / "replay", 5, live=False)
+    trained = file_marks(map(file_fingerprint, data.rglob("*.jpg")))
+    Card.read(folder).changed(files={"trained": trained}).write(folder)
+    without = tffas.load(folder).calibrate(data, out=tmp_path / "copy")
+    save(np.hstack([example_photo(7), example_photo(8, live=False)]), data / "replay/two.jpg")
+    assert tffas.load(folder).calibrate(data) == without
+    assert without.threshold_from.endswith("that it was trained on")
 
 
 def test_attacks_alone_stop(folder, tmp_path):

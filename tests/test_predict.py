@@ -1,5 +1,6 @@
 """Photos and videos as people bring them, through `tffas.load(...).predict`."""
 
+import io
 import struct
 import zlib
 
@@ -165,7 +166,7 @@ def test_faces_keep_their_own_scores_through_a_video(model, tmp_path):
     frames += [frame_with((portrait(1, scale=s), x, 60), attack) for s, x in [(2, 30), (1.4, 70)]]
     table = model.predict(write_mjpeg(tmp_path / "a.avi", frames)).set_index("verdict")
     assert table.frames.to_dict() == {"live": 3, "attack": 2}
-    alone = predict(model, *frames).groupby("verdict").score.mean()
+    alone = predict(model, *frames).groupby("verdict").score.min()
     assert table.score.to_dict() == pytest.approx(alone.to_dict(), abs=0.005)
 
 
@@ -174,6 +175,28 @@ def test_rows_come_in_input_order_with_their_own_scores(model):
     table = predict(model, *([F, spoof(F), BLANK[:9, :9]][kind] for kind in kinds))
     assert list(table.path) == [f"<image {number}>" for number in range(30)]
     assert list(table.verdict) == [["live", "attack", ""][kind] for kind in kinds]
+
+
+@pytest.mark.parametrize("kind", ["array", "bytes", "file", "image"])
+def test_a_buffer_that_is_filled_again_gives_each_frames_own_verdict(model, kind):
+    array, data, file, image = F.copy(), bytearray(), io.BytesIO(), Image.fromarray(F)
+
+    def frames():
+        for pixels in [spoof(F)] * 3 + [F]:
+            array[:] = pixels
+            image.paste(Image.fromarray(pixels))
+            file.seek(0)
+            image.save(file, "BMP")
+            data[:] = file.getvalue()
+            yield {"array": array, "bytes": data, "file": file, "image": image}[kind]
+
+    assert list(model.predict(frames(), channels="rgb").verdict) == ["attack"] * 3 + ["live"]
+
+
+def test_inputs_are_taken_only_as_they_are_needed(model):
+    frames = iter([F] * 5000)
+    assert next(model.rows(frames, channels="rgb")).verdict == "live"
+    assert 5000 - len(list(frames)) <= 4 * (2 * cv2.getNumberOfCPUs() + 1)
 
 
 def test_a_resnet_scores_alike_alone_and_in_a_batch(trained):

@@ -3,11 +3,16 @@
 import csv
 import io
 import json
+import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import av
+import cv2
 import numpy as np
 import pytest
 from footage import frame_with, photo, portrait, sitter, write_clip
@@ -18,8 +23,8 @@ from PIL import Image
 import tffas
 from tffas.core.errors import UserError
 from tffas.data import face_models
+from tffas.serving import sources
 from tffas.serving.example import example_photo
-from tffas.serving.stream import stream
 
 F = photo()
 
@@ -73,36 +78,117 @@ def verdicts(model, frames, fps=30):
     return [[(r.face, r.verdict) for r in results] for results in model.stream(frames, "rgb", fps)]
 
 
-@pytest.mark.parametrize("fps", [10, 30])
+def scored_by(model, score):
+    """The model, with a function of nothing in place of its network."""
+    model._score = lambda crops: np.array([score() for _ in crops])
+    return model
+
+
+def assert_follows_swaps(model, results_of, times):
+    """A live face turns into an attack that looks the same, at each of these frames in turn."""
+    for swap in range(4, len(times) - 4, 3):
+        said = []
+        scored_by(model, lambda said=said, swap=swap: 0.9 if len(said) < swap else 0.1)
+        for [one] in results_of():
+            said.append(one.verdict)
+        late = [
+            verdict for verdict, now in zip(said, times, strict=True) if now >= times[swap] + 0.5
+        ]
+        assert said[swap - 1] == "live" and "live" not in late
+
+
+@pytest.mark.parametrize("fps", [1, 10, 30])
 def test_a_swap_that_no_glimpse_shows_is_followed_within_half_a_second(model, fps):
-    for swap in range(5, 20, 2):
-        shown = []
-
-        def frames(shown=shown):
-            for number in range(40):
-                shown.append(number)
-                yield F
-
-        def score(crops, shown=shown, swap=swap):
-            return np.array([0.9 if shown[-1] < swap else 0.1])
-
-        said = [one.verdict for [one] in stream(model.card, score, frames(), "rgb", fps)]
-        first = said.index("attack")
-        assert swap <= first < swap + fps / 2 and set(said[first:]) == {"attack"}
+    frames = [F] * (10 + fps)
+    assert_follows_swaps(
+        model, partial(model.stream, frames, "rgb", fps), np.arange(10 + fps) / fps
+    )
 
 
-def test_one_odd_score_does_not_flip_the_verdict(model):
-    scores = iter([0.9, 0.9, 0.1, *[0.9] * 99])
-    results = stream(model.card, lambda _: np.array([next(scores)]), [F] * 70, "rgb", 30)
-    assert {one.verdict for [one] in results} == {"live"}
+def test_the_half_second_holds_in_a_slow_stretch_of_a_file(model, tmp_path):
+    ticks = [*range(30), *range(30, 90, 6)]  # 30 frames a second, and then 5
+    with av.open(tmp_path / "a.mp4", "w") as file:
+        video = file.add_stream("libx264", 30, width=220, height=240)
+        for tick in ticks:
+            frame = av.VideoFrame.from_ndarray(example_photo())
+            frame.pts, frame.time_base = tick, Fraction(1, 30)
+            file.mux(video.encode(frame))
+        file.mux(video.encode())
+    assert_follows_swaps(model, partial(model.watch, tmp_path / "a.mp4"), np.array(ticks) / 30)
+
+
+def test_the_time_that_scoring_takes_counts_towards_the_half_second(model, monkeypatch):
+    clock, scores = [0.0], iter([0.9] * 3 + [0.1])
+
+    def slowly():
+        clock[0] += 0.6
+        return next(scores)
+
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    results = scored_by(model, slowly).stream(iter([F] * 4), "rgb", fps=30)
+    assert [one.verdict for [one] in results] == ["", "", "live", "attack"]
+
+
+@pytest.mark.parametrize("lucky", [{0}, {0, 1}, {1, 2, 3, 4, 5, 6, 7}])
+def test_a_few_lucky_frames_let_nobody_in(model, lucky):
+    scores = (0.9 if number in lucky else 0.1 for number in range(12))
+    results = scored_by(model, scores.__next__).stream([F] * 12, "rgb", fps=1)
+    assert not any(one for [one] in results)
 
 
 @pytest.mark.parametrize("person", range(2, 12))
 def test_live_is_never_carried_over_to_another_face(model, person):
-    scores = iter([0.9, *[0.1] * 9])
-    frames = [F, F, photo(person), photo(person)]
-    results = stream(model.card, lambda _: np.array([next(scores)]), frames, "rgb", 30)
-    assert [(one.face, one.verdict) for [one] in results] == [(0, "live")] * 2 + [(1, "attack")] * 2
+    scored_by(model, iter([0.9] * 3 + [0.1]).__next__)
+    assert (
+        verdicts(model, [F] * 3 + [photo(person)] * 2)[2:]
+        == [[(0, "live")]] + [[(1, "attack")]] * 2
+    )
+
+
+def test_a_missing_frame_spoils_only_itself(model):
+    results = model.stream([F] * 3 + [None, F], "rgb")
+    assert [(one.status, one.face) for [one] in results][2:] == [
+        ("ok", 0),
+        ("error", None),
+        ("ok", 0),
+    ]
+
+
+@pytest.mark.parametrize("one", ["clip.mp4", b"clip", F], ids=["path", "bytes", "frame"])
+def test_one_input_is_no_stream(model, one):
+    with pytest.raises(UserError, match="takes many frames"):
+        model.stream(one, "rgb")
+
+
+def test_watch_rights_an_upside_down_clip_as_predict_does(model, tmp_path):
+    clip = write_clip(tmp_path / "a.mp4", [np.rot90(F, 2)] * 4)
+    *_, [last] = model.watch(clip)
+    assert last and last.box == pytest.approx(model.predict_one(clip).box, abs=3)
+
+
+def test_a_camera_may_be_a_url_or_a_device(model, monkeypatch):
+    jpeg = cv2.imencode(".jpg", F[..., ::-1])[1].tobytes()
+
+    class Camera(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Type", "multipart/x-mixed-replace; boundary=f")
+            self.end_headers()
+            head = b"--f\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n" % len(jpeg)
+            self.wfile.write((head + jpeg + b"\r\n") * 5)
+
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr(sources, "PAUSE", 0)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Camera) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            results = model.watch(f"http://127.0.0.1:{server.server_port}/video")
+            assert [next(results)[0].verdict for _ in range(3)] == ["", "", "live"]
+            results.close()
+        finally:
+            server.shutdown()
+    with pytest.raises(UserError, match="camera gives no picture"):
+        next(model.watch(os.devnull))
 
 
 def test_faces_come_move_and_go(model):
@@ -111,8 +197,8 @@ def test_faces_come_move_and_go(model):
         frame_with((portrait(1), 10 + 2 * n, 40), *[attack] * (5 <= n < 30)) for n in range(35)
     ]
     said = verdicts(model, [*frames, frame_with(), F])
-    assert said[0] == said[34] == [(0, "live")] and said[20] == [(0, "live"), (1, "attack")]
-    assert said[35:] == [[], [(2, "live")]]
+    assert said[2] == said[34] == [(0, "live")] and said[20] == [(0, "live"), (1, "attack")]
+    assert said[35:] == [[], [(2, "")]]
 
 
 def test_watch_and_evaluate_run_without_torch(model, tmp_path):
@@ -121,7 +207,8 @@ def test_watch_and_evaluate_run_without_torch(model, tmp_path):
     clip = write_clip(tmp_path / "a.mp4", [F] * 5 + [frame_with()] + [spoof(F)] * 5)
     output, loaded = heavy_imports("watch", model.folder, clip)
     rows = list(csv.DictReader(io.StringIO(output)))
-    assert [row["verdict"] for row in rows] == ["live"] * 5 + [""] + ["attack"] * 5 and not loaded
+    assert [row["verdict"] for row in rows] == ["", ""] + ["live"] * 3 + [""] + ["attack"] * 5
+    assert not loaded
     for person in range(1, 7):
         for camera, label in [("door", "live"), ("desk", "print"), ("door", "replay")]:
             shown = "live" if label == "live" or (person, label) == (1, "print") else "replay"

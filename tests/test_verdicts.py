@@ -62,11 +62,23 @@ def test_a_poor_live_face_gets_the_cause_and_no_verdict(for_colour, spoil, cause
     assert (row.status, row.verdict) == ("low_quality", "") and cause in row.message
 
 
-def test_a_monochrome_camera_gets_verdicts_once_it_has_calibrated(for_colour, tmp_path):
+def test_a_few_grey_photos_do_not_let_grey_replays_in(for_colour, tmp_path):
+    for person in range(1, 21):
+        pixels = sitter(person)
+        save(
+            tinted(pixels, (1, 0.9, 0.8)) if person <= 3 else pixels,
+            tmp_path / f"live/{person}.png",
+        )
+    card = for_colour.calibrate(tmp_path / "live")
+    assert card.quality == Quality() and "a BPCER of 15%" in card.threshold_from
+
+
+def test_a_monochrome_camera_gets_verdicts_once_it_has_calibrated(for_colour, tmp_path, capsys):
     for person in range(1, 21):
         save(tinted(sitter(person), (1, 0.9, 0.8)), tmp_path / f"live/{person}.png")
     assert set(for_colour.predict(tmp_path / "live").status) == {"low_quality"}
     for_colour.calibrate(tmp_path / "live")
+    assert "the least colour is now" in capsys.readouterr().err
     assert (for_colour.predict(tmp_path / "live").verdict == "live").mean() >= 0.9
 
 
@@ -86,7 +98,8 @@ def test_a_monochrome_camera_gets_verdicts_once_it_has_trained(tmp_path):
 def test_a_clip_that_is_an_attack_for_a_part_is_not_live(model, tmp_path, shift):
     frames = [np.roll(spoof(F), shift, axis=1)] * 16 + [F] * 24
     table = model.predict(write_clip(tmp_path / "a.mp4", frames))
-    assert "live" not in set(table.verdict) and table.status[0] == "low_quality"
+    assert "live" not in set(table.verdict)
+    assert ("does not stay" if shift else "3 of 8 frames look like an attack") in table.message[0]
 
 
 def test_a_face_seen_once_is_not_the_main_face_and_not_live(model, tmp_path):
@@ -138,6 +151,17 @@ def test_a_videos_tags_are_read_as_a_player_reads_them(model, tmp_path, name, co
         for frame in [av.VideoFrame.from_ndarray(pixels.copy()) for _ in range(3)] + [None]:
             file.mux(stream.encode(frame))
     assert_as_f(model, tmp_path / name)
+
+
+@pytest.mark.parametrize("turns", range(4))
+def test_a_video_is_mirrored_as_its_display_matrix_says(model, tmp_path, turns):
+    stored = np.rot90(F[:, ::-1], -turns).copy()
+    with av.open(tmp_path / "a.mp4", "w") as file:
+        stream = file.add_stream("libx264", 25, width=stored.shape[1], height=stored.shape[0])
+        stream.set_display_rotation(90 * turns, hflip=True)
+        for frame in [av.VideoFrame.from_ndarray(stored), None]:
+            file.mux(stream.encode(frame))
+    assert_as_f(model, tmp_path / "a.mp4")
 
 
 # ---- Files

@@ -19,7 +19,7 @@ def load(model: Path | str = "pretrained") -> "Model":
     """Open the model that comes with the package, or a folder from `tffas train` or from a run."""
     from tffas.commands.model import Model
 
-    return Model(model)
+    return Model(model).loaded()
 
 
 def train(

@@ -16,7 +16,7 @@ import pandas as pd
 from PIL import Image, ImageOps
 
 from .measure import Cost, race
-from ..commands.model import Judge
+from ..commands.model import Model
 from ..data.media import Pixels
 from ..data.portraits import orl_portrait
 from ..data.simulate import simulate
@@ -52,7 +52,7 @@ def _cpu_time(work: Callable[[], object], frames: int) -> Cost:
 
 
 def time_frames(
-    model: Judge,
+    model: Model,
     frames: Sequence[Pixels],
     rounds: int,
     rival: Callable[[Pixels], object] | None = None,  # takes a BGR frame

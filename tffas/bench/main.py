@@ -23,7 +23,7 @@ from typer import Argument, Option
 from . import commands, frames
 from .measure import Cost, tffas
 from .step import Workload, follow_losses, time_steps, write_random_clip
-from ..commands.model import Judge
+from ..commands.model import Model
 from ..core.device import Precision, best_device, uses_bf16
 from ..core.errors import plain_errors
 from ..text.backbone import write_tiny_clip
@@ -107,7 +107,7 @@ class Bench:
         yield "From a cold start", commands.cold_start(self.exported, self.data, self.rounds)
 
     def frame(self) -> Iterator[Table]:
-        model, rival = Judge(self.exported), resolve_name(self.rival) if self.rival else None
+        model, rival = Model(self.exported), resolve_name(self.rival) if self.rival else None
         for name, case in frames.CASES.items():
             table = frames.time_frames(model, list(frames.clip(*case)), self.rounds, rival)
             yield f"CPU time for a frame: {name}", table

@@ -12,13 +12,15 @@ import io
 import json
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, Typer
 
 from ..core.errors import UserError, plain_errors, say
-from ..core.files import model_folder
 from ..core.names import SPREAD_FRAMES
+
+if TYPE_CHECKING:
+    from tffas.commands.model import Model
 
 # %% ../../nbs/api/commands/cli.ipynb #9a182dab
 app = Typer(
@@ -36,6 +38,12 @@ Copy = Annotated[Path | None, Option(metavar="MODEL", help="Change a copy, and w
 LiveLabel = Annotated[str | None, Option(help="Which label means live, such as 1.")]
 Replace = Annotated[bool, Option("--replace", help="Even a calibrated or exported model in --out.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def _open(folder: str) -> "Model":
+    from tffas.commands.model import Model
+
+    return Model(folder)
 
 
 def _show(text: str, values: dict[str, Any], as_json: bool) -> None:
@@ -105,15 +113,12 @@ def predict(
     ] = None,
 ) -> None:
     """Print a CSV row for each face. Exits with 1 if a file is unreadable."""
-    from tffas.serving.predict import Predictor, table_rows, write_csv
-    from tffas.serving.scorer import open_scorer
-    from tffas.training.card import Card
+    from tffas.serving.predict import write_csv
 
-    card = Card.read(folder := model_folder(model))
-    card = card if threshold is None else card.changed(threshold=threshold)
-    rows = table_rows(Predictor(card, open_scorer(folder, card), frames, annotate), inputs)
-    if card.threshold is None:
-        say(f"Scores, but no verdicts. The threshold is {card.threshold_from}")
+    opened = _open(model)
+    rows = opened.rows(inputs, threshold, frames, annotate)
+    if threshold is None and opened.card.threshold is None:
+        say(f"Scores, but no verdicts. The threshold is {opened.card.threshold_from}")
     if errors := write_csv(rows, sys.stdout):
         raise UserError(f"could not read {errors:,} of the inputs; the column 'message' says why")
 
@@ -121,19 +126,19 @@ def predict(
 @app.command()
 def watch(
     model: Folder,
-    source: Annotated[str, Argument(metavar="SOURCE", help="A camera's number, or a video file.")],
+    source: Annotated[
+        str, Argument(metavar="SOURCE", help="A camera's number, device or URL, or a video file.")
+    ],
 ) -> None:
     """Follow the faces before a camera or in a video, until it ends or Ctrl-C."""
-    from tffas.commands.model import Model
-    from tffas.serving.stream import source_frames
     from tffas.serving.verdict import Result
 
-    judge, writer = Model(model), csv.writer(sys.stdout, lineterminator="\n")
-    frames, fps = source_frames(source)
+    writer = csv.writer(sys.stdout, lineterminator="\n")
     header = ["frame", "face", "status", "score", "verdict", "left", "top", "right", "bottom"]
-    for number, results in enumerate(judge.stream(frames, "rgb", fps)):
-        writer.writerows([[*header, "message"]] * (number == 0))
-        for status, score, verdict, box, message, face in results or [Result()]:
+    for number, results in enumerate(_open(model).watch(source)):
+        if number == 0:
+            writer.writerow([*header, "message"])
+        for status, score, verdict, box, message, face, _ in results or [Result()]:
             writer.writerow([number, face, status, score, verdict, *(box or [""] * 4), message])
         sys.stdout.flush()
 
@@ -150,9 +155,8 @@ def evaluate(
 ) -> None:
     """Print the model's error rates on labelled data. Exits with 1 if a file is unreadable."""
     from tffas.commands.evaluate import evaluation_text
-    from tffas.commands.model import Model
 
-    summary = Model(model).evaluate(data, out, live_label)
+    summary = _open(model).evaluate(data, out, live_label)
     _show(evaluation_text(summary), summary, as_json)
     for note in summary["notes"] if as_json else ():
         say(note)
@@ -182,9 +186,7 @@ def calibrate(
     replace: Replace = False,
 ) -> None:
     """Set the model's threshold. Live photos alone are enough."""
-    from tffas.commands.calibrate import calibrate
-
-    calibrate(model_folder(model), data, bpcer, apcer, out, live_label, replace)
+    _open(model).calibrate(data, bpcer, apcer, out, live_label=live_label, replace=replace)
 
 # %% ../../nbs/api/commands/cli.ipynb #c7b30761
 @app.command()
@@ -200,12 +202,7 @@ def export(
     replace: Replace = False,
 ) -> None:
     """Add model.onnx, which needs no PyTorch."""
-    from tffas.serving.scorer import require_torch
-
-    require_torch("exporting")
-    from tffas.commands.export import export
-
-    export(model_folder(model), int8, check, out, live_label, replace)
+    _open(model).export(int8, check, out, live_label=live_label, replace=replace)
 
 
 @app.command()

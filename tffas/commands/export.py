@@ -29,8 +29,9 @@ from ..data.portraits import orl_portrait
 from ..data.simulate import simulate
 from ..datasets.listing import media_files
 from ..datasets.readers import read_dataset
+from ..serving.inputs import opened
 from ..serving.scorer import ORIGIN, Scorer, onnx_scorer, onnx_session
-from ..serving.tracks import find_tracks, opened
+from ..serving.tracks import find_tracks
 from ..training.card import ONNX, Card, Preprocessing
 from ..training.saving import restore_method
 

@@ -23,7 +23,7 @@ from ..data.video import Video
 from ..evaluation.plots import draw_scores, panels
 from ..evaluation.rates import summary_table
 from ..evaluation.tables import rendered
-from ..serving.tracks import opened
+from ..serving.inputs import opened
 
 # %% ../../nbs/api/commands/page.ipynb #6cebdad7
 MOST_SHOWN = 24

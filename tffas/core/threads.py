@@ -7,8 +7,9 @@ __all__ = ['Item', 'Done', 'in_order']
 
 # %% ../../nbs/api/core/threads.ipynb #2aa2faa1
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain, islice
 from typing import TypeVar
 
 import cv2
@@ -18,15 +19,16 @@ Item = TypeVar("Item")
 Done = TypeVar("Done")
 
 
-def in_order(work: Callable[[Item], Done], items: Sequence[Item]) -> Generator[Done]:
+def in_order(work: Callable[[Item], Done], items: Iterable[Item]) -> Generator[Done]:
     """`map` on one thread for each core, never far ahead of its reader."""
-    if len(items) == 1:
-        yield work(items[0])
+    rest = iter(items)
+    if len(first := list(islice(rest, 2))) == 1:
+        yield work(first[0])
         return
     cores = cv2.getNumberOfCPUs()  # heeds a container's limit
     pool, started = ThreadPoolExecutor(cores), deque[Future[Done]]()
     try:
-        for item in items:
+        for item in chain(first, rest):
             started.append(pool.submit(work, item))
             if len(started) > 2 * cores:
                 yield started.popleft().result()

@@ -86,13 +86,19 @@ def model_file(model: str) -> Path:
     """The checked file of `DETECTOR` or `MESH`, in `TFFAS_FACE_MODELS` or else in the cache."""
     named = os.environ.get("TFFAS_FACE_MODELS")
     path = Path(named or cache_folder() / "face_models", Path(model).name)
-    if not named and not path.exists():
-        from filelock import FileLock  # slow to import, and needed only once
+    try:
+        if not named and not path.exists():
+            from filelock import FileLock  # slow to import, and needed only once
 
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.parent / ".lock"):
-            if not path.exists():  # another process may have been quicker
-                _download(path.parent)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.parent / ".lock"):
+                if not path.exists():  # another process may have been quicker
+                    _download(path.parent)
+    except OSError as error:
+        raise UserError(
+            f"cannot keep the face models in {path.parent} ({error.strerror}): "
+            "set TFFAS_CACHE to a folder that can be written"
+        ) from None
     if not path.is_file():
         raise UserError(f"{path} is missing: {_BY_HAND}")
     if hashlib.sha256(path.read_bytes()).hexdigest() != _SHA256[model]:

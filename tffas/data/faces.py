@@ -175,12 +175,15 @@ def find_faces(
     limit: int | None = None,  # at most this many, which shortens the search in a large image
     hint: Box | None = None,  # if a face lies about here, that face alone is the answer
     known: Sequence[Face] = (),  # are among the answer, and are not fitted again
+    least: float = 0,  # faces under this share of the largest one's size need not be found
 ) -> list[Face]:
     """The faces in an image, largest first."""
     if hint and (face := face_at(image, hint)):
         return [face]
     faces = list(known)
     for side, due in search_levels(image):
-        if not faces or (due and (limit is None or len(faces) < limit)):
+        missed_so_far = _ZOOM * side / 8  # the size of a face that the level before could miss
+        wanted = due and all(missed_so_far > least * face.size for face in faces)
+        if not faces or (wanted and (limit is None or len(faces) < limit)):
             faces = _add_faces(image, tiles(image, side), faces)
     return sorted(faces, key=lambda face: -face.size)[:limit]

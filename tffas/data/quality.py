@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import NonNegativeFloat
 
+from ..core.errors import say
 from ..core.settings import Settings
 from .crops import crop_window
 from .face_models import Floats, sample
@@ -86,6 +87,11 @@ def widened(
     sides = [measures[side] for side in (live, ~live) if side.any()]
     if not sides:
         return limits
-    usual, lowest = np.max([np.quantile(side, [0.1, 0.02], axis=0) for side in sides], axis=0)
-    lowered = zip(limits, usual, 0.7 * lowest, strict=True)
-    return limits.changed(**{name: low for (name, least), often, low in lowered if often < least})
+    usual, lowest = np.max([np.quantile(side, [0.5, 0.02], axis=0) for side in sides], axis=0)
+    for (name, least), middle, low in zip(limits, usual, 0.7 * lowest, strict=True):
+        if middle < least:
+            say(
+                f"In most files {_FAULTS[name]}: the least {name} is now {low:.3g}, not {least:.3g}"
+            )
+            limits = limits.changed(**{name: low})
+    return limits

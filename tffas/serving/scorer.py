@@ -7,6 +7,7 @@ __all__ = ['Scorer', 'BATCH', 'ORIGIN', 'require_torch', 'torch_scorer', 'onnx_s
 
 # %% ../../nbs/api/serving/scorer.ipynb #d0d15ba4
 import os
+import sys
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
@@ -37,6 +38,15 @@ def _in_batches(network: Callable[[Floats], Floats]) -> Scorer:
         return scores
 
     return score
+
+
+def _after_fork() -> None:
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def require_torch(job: str) -> None:
