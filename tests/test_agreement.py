@@ -4,15 +4,9 @@ The files are real, lossless clips. A frame's first pixel says what the stand-in
 detector, the measure of quality and the network are to find in it.
 """
 
-import re
-import tempfile
-from pathlib import Path
-
 import numpy as np
 import pytest
 from footage import write_clip
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from models import folder as folder
 from models import save
 
@@ -49,74 +43,67 @@ def model(folder, monkeypatch):
     monkeypatch.setattr("tffas.serving.stream.largest_faces", find_faces)
     monkeypatch.setattr("tffas.serving.tracks.measure", measure)
     monkeypatch.setattr("tffas.training.card.crop", lambda image, *_: image)
-    return lambda: tffas.load(folder)
+    return tffas.load(folder)
 
 
-def clips(lowest, highest):
+def clips(random, lowest, highest):
     """Photos, and clips of up to eight frames. A frame is a score in 255ths, and a state."""
-    level = st.integers(lowest, highest)
-    shown = st.tuples(level, st.sampled_from([SHARP] * 7 + [BLURRED]))
-    nobody = st.just([(0, NOBODY)])
-    seen = st.lists(shown, min_size=1, max_size=8)
-    return st.tuples(st.lists(seen, min_size=9, max_size=12), st.lists(nobody, max_size=1)).map(
-        lambda parts: parts[0] + parts[1]
-    )
+    made = []
+    for length in random.choice([1, 1, 2, 3, 5, 7, 8, 8, 8], 16):
+        usual = random.integers(lowest, highest)
+        levels = usual + random.choice([0, 0, 0, 5, 5, -5, -40], length)  # with ties and outliers
+        states = random.choice([SHARP, BLURRED], length, p=[0.94, 0.06])
+        made.append(list(zip(levels.clip(0, 255), states, strict=True)))
+    return made + [[(0, NOBODY)]] * random.integers(2)
 
 
-def is_let_in(clip, threshold, limits):
-    """The rule as the guide states it."""
-    usable = [
-        level / 255
-        for level, state in clip
-        if state == SHARP or (state == BLURRED and limits.sharpness <= 0.01)
-    ]
+def is_let_in(clip, threshold):
+    """The rule in other words: seven frames in eight are usable, and all of those pass."""
+    usable = [level / 255 for level, state in clip if state == SHARP]
     return 8 * len(usable) >= 7 * len(clip) and all(score >= threshold for score in usable)
 
 
-@settings(
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=25,
-    suppress_health_check=list(HealthCheck),
-)
-@given(clips(100, 255), clips(0, 150), st.sampled_from([{"bpcer": 30}, {"apcer": 20}, {}]))
-def test_the_five_callers_agree_and_calibrate_keeps_its_promise(model, lives, attacks, goal):
-    with tempfile.TemporaryDirectory() as scratch:
-        data, files = Path(scratch, "data"), {}
-        labelled = [("live", clip) for clip in lives] + [("replay", clip) for clip in attacks]
-        for serial, (label, clip) in enumerate(labelled):
-            frames = [frame(*each, serial) for each in clip]
-            path = save(frames[0], data / label / f"{serial}.png")
-            if len(frames) > 1:
-                path = path.rename(path.with_suffix(".mkv"))
-                write_clip(path, frames, "ffv1", pixel_format="bgr0")
-            files[str(path)] = label, clip, frames
+def written(frames, stem):
+    if len(frames) == 1:
+        return save(frames[0], stem.with_suffix(".png"))
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    return write_clip(stem.with_suffix(".mkv"), frames, "ffv1", pixel_format="bgr0")
 
-        judge = model()
-        card = judge.calibrate(data, out=Path(scratch, "calibrated"), **goal)
-        table, summary = judge.predict(data).set_index("path"), judge.evaluate(data)
-        errors = {"live": [], "replay": []}
-        for path, (label, clip, frames) in files.items():
-            result, row = judge.predict_one(path), table.loc[path]
-            assert bool(result) == is_let_in(clip, card.threshold, card.quality)
-            assert (row.status, row.verdict) == (result.status, result.verdict)
-            if result.status == "ok":
-                assert (result.verdict == "live") == (result.score >= card.threshold)
-                assert row.score == result.score
-            *_, last = judge.stream(frames, "rgb", fps=1)  # so slow that every frame is scored
-            withheld = result and len(frames) < 3
-            expected = [] if result.score is None else ["" if withheld else result.verdict]
-            assert [one.verdict for one in last] == expected
-            assert all(one.score == result.score for one in last)
-            errors[label].append(bool(result) != (label == "live"))
-            assert (path in summary["mistakes"]) == errors[label][-1]
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_five_callers_agree_and_calibrate_keeps_its_promise(model, tmp_path, seed):
+    random, data, files = np.random.default_rng(seed), tmp_path / "data", {}
+    for label, levels in {"live": (120, 256), "replay": (0, 190)}.items():
+        for clip in clips(random, *levels):
+            frames = [frame(*each, serial=len(files)) for each in clip]
+            files[str(written(frames, data / label / str(len(files))))] = label, clip, frames
+
+    goal = [{"bpcer": 40}, {"bpcer": 10}, {"apcer": 20}, {}][seed % 4]
+    card = model.calibrate(data, **goal)
+    table, summary = model.predict(data).set_index("path"), model.evaluate(data)
+    errors = {"live": [], "replay": []}
+    for path, (label, clip, frames) in files.items():
+        result, row = model.predict_one(path), table.loc[path]
+        assert bool(result) == is_let_in(clip, card.threshold)
+        assert (row.status, row.verdict) == (result.status, result.verdict)
+        if result.status == "ok":
+            assert (result.verdict == "live") == (result.score >= card.threshold)
+            assert row.score == result.score
+        *_, last = model.stream(frames, "rgb", fps=1)  # so slow that every frame is scored
+        verdict = "" if result and len(frames) < 3 else result.verdict
+        assert [(one.score, one.verdict) for one in last] == [
+            (result.score, verdict)
+        ] * result.faces
+        errors[label].append(bool(result) != (label == "live"))
+        assert (path in summary["mistakes"]) == errors[label][-1]
 
     counted = {"bpcer": 100 * np.mean(errors["live"]), "apcer": 100 * np.mean(errors["replay"])}
     for name, rate in counted.items():
         assert card.error_rates["calibration"][name] == summary[name] == pytest.approx(rate)
+    never = 100 * np.mean(
+        [not is_let_in(c, 0) for label, c, _ in files.values() if label == "live"]
+    )
     for name, asked in goal.items():
-        promised = float(re.search(r"([\d.]+)%", card.threshold_from)[1])
-        assert counted[name] <= promised + 0.05
-        unjudged = np.mean([not is_let_in(clip, 0, card.quality) for clip in lives])
-        assert promised == asked or promised == pytest.approx(100 * unjudged, abs=0.05)
+        promised = max(asked, never) if name == "bpcer" else asked
+        assert f"{name.upper()} of {promised:.3g}%" in card.threshold_from
+        assert counted[name] <= promised + 1e-9

@@ -32,9 +32,9 @@ def test_only_a_live_result_is_true(model):
     assert list(map(bool, results)) == [True, False, False, False]
 
 
-@pytest.mark.parametrize("width", [480, 1600])
+@pytest.mark.parametrize("width", [480, 1000])
 def test_a_result_says_how_many_faces_there_are(model, width):
-    replay = (spoof(portrait(2, scale=1.3)), width - 160, 60)
+    replay = (spoof(portrait(3, scale=1.3)), width - 160, 60)
     both = frame_with((portrait(1), 30, 30), replay, size=(width, 360))
     result, [followed] = model.predict_one(both, "rgb"), model.stream([both], "rgb")
     assert result and result.faces == followed[0].faces == 2

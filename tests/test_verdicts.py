@@ -52,6 +52,8 @@ def test_an_attack_without_its_colours_does_not_pass(for_colour, gains):
     ("spoil", "cause"),
     [
         (lambda pixels: cv2.GaussianBlur(pixels, (0, 0), 4), "blurred"),
+        (lambda pixels: cv2.blur(pixels, (21, 5)), "blurred"),
+        (lambda pixels: cv2.blur(pixels, (1, 17)), "blurred"),
         (lambda pixels: pixels // 6, "dark"),
         (lambda pixels: cv2.resize(pixels, None, fx=0.17, fy=0.17), "small"),
     ],

@@ -45,12 +45,17 @@ def shortcoming(measured: Quality, limits: Quality) -> str:
     return ""
 
 # %% ../../nbs/api/data/quality.ipynb #0bc4657b
-def _sharpness(grey: Floats) -> float:
-    def detail(fine: float, coarse: float) -> float:
-        band = cv2.GaussianBlur(grey, (0, 0), fine) - cv2.GaussianBlur(grey, (0, 0), coarse)
-        return float(band[16:80, 16:80].std())
+_DIRECTIONS = np.array([[np.cos(a), np.sin(a)] for a in np.arange(8) * np.pi / 8], np.float32)
 
-    return detail(0.7, 1.6) / (detail(2, 6) + 1e-6)
+
+def _sharpness(grey: Floats) -> float:
+    def detail(fine: float, coarse: float) -> Floats:  # in all, and along each direction
+        band = cv2.GaussianBlur(grey, (0, 0), fine) - cv2.GaussianBlur(grey, (0, 0), coarse)
+        slopes = np.reshape(np.gradient(band[16:80, 16:80]), (2, -1))
+        return np.append(band[16:80, 16:80].std(), (_DIRECTIONS @ slopes).std(axis=1))
+
+    overall, *along = detail(0.7, 1.6) / (detail(2, 6) + 1e-6)
+    return float(min(overall, 0.55 * min(along)))  # the factor puts both on one scale
 
 
 def _colour(picture: Pixels) -> float:
