@@ -68,9 +68,8 @@ class Comparison:
 
     def by_seed(self, row: str, metric: str) -> pd.DataFrame:
         """One row's values, seeds by columns."""
-        values = self.runs[self.runs.row == row].pivot(
-            index="seed", columns="column", values=metric
-        )
+        own = self.runs[self.runs.row == row]
+        values = own.pivot(index="seed", columns="column", values=metric)
         return values.reindex(columns=self.columns).astype(float)
 
     def heading(self, kind: str, subtitle: str) -> tuple[str, str]:
@@ -90,20 +89,18 @@ def main_table(experiment: Comparison) -> Table:
     """The experiment's metrics, by protocol."""
     rows, best = [], set[tuple[int, int]]()
     for metric in experiment.cells.metrics.iloc[0].split() or MAIN_METRICS:
-        for row in experiment.rows:
+        for place, row in enumerate(experiment.rows):
             seeds = experiment.by_seed(row, metric)
             cells = [mean_and_spread(values) for _, values in seeds.items()]
-            rows.append(
-                [TITLES[metric] * (row == experiment.rows[0]), row, *cells, averaged(seeds)]
-            )
+            rows.append(["" if place else TITLES[metric], row, *cells, averaged(seeds)])
         among = range(len(rows) - len(experiment.rows), len(rows))
         for column in range(2, len(rows[0])) if not experiment.is_sweep else ():
             best.update(best_cells(rows, among, column, highest=metric in ("auc", "tpr_at_fpr_1")))
     names = ["Metric", "Method", *map(column_title, experiment.columns), AVERAGE]
     note = "In percent; ± is the standard deviation over seeds. A dash: no run, or undefined."
-    note += " The best is in bold." * bool(best)
+    notes = [note, "The best is in bold."] if best else [note]
     heading = experiment.heading("metrics", "by protocol")
-    return Table(*heading, [("", name) for name in names], rows, 2, [note], best, sections=True)
+    return Table(*heading, names, rows, 2, notes, best, sections=True)
 
 # %% ../../nbs/api/evaluation/comparison.ipynb #b30937db
 def seed_table(experiment: Comparison) -> Table:
@@ -118,7 +115,7 @@ def seed_table(experiment: Comparison) -> Table:
     ]
     names = ["Method", "Protocol", "Seed", *(TITLES[metric] for metric in PAIRED + plain)]
     note = "In percent. Brackets hold the 95% interval from resampling the target's people."
-    columns = [("", name) for name in [*names, "Live / attacks / people"]]
+    columns = [*names, "Live / attacks / people"]
     return Table(*experiment.heading("seeds", "each seed"), columns, rows, 2, [note])
 
 # %% ../../nbs/api/evaluation/comparison.ipynb #64902be4
@@ -162,7 +159,7 @@ def paired_table(experiment: Comparison, draws: Draws) -> Table:
         drawn = drawn_rows(experiment, draws, metric)
         for place, (first, second) in enumerate(combinations(experiment.rows, 2)):
             gaps = [_gap(errors, first, second) for errors in drawn]
-            rows.append([TITLES[metric] * (place == 0), f"{second} − {first}", *gaps])
+            rows.append(["" if place else TITLES[metric], f"{second} − {first}", *gaps])
     note = (
         "In points; below zero, the first method makes fewer errors. Brackets hold the 95% "
         "interval from resampling the same people and seeds for both, and * marks one that "
@@ -170,4 +167,4 @@ def paired_table(experiment: Comparison, draws: Draws) -> Table:
     )
     names = ["Metric", "Methods", *map(column_title, experiment.columns), AVERAGE]
     heading = experiment.heading("paired", "paired differences")
-    return Table(*heading, [("", name) for name in names], rows, 2, [note], sections=True)
+    return Table(*heading, names, rows, 2, [note], sections=True)

@@ -35,7 +35,7 @@ def finding(metric: str, drawn: Mapping[str, Drawn]) -> str:
     gap, low, high = map(number, gaps[others[0]])
     lead = f"{leader} has the lowest {metric}, {rate}: {gap} points below {_listed(places[1])}."
     if drawn[leader].people < FEWEST_PEOPLE:
-        return f"{lead} There are too few people to say whether that is more than luck."
+        return f"{lead} That may be luck: a class has too few people, under {FEWEST_PEOPLE}."
     close = [row for row in others if not gaps[row][1] > 0]
     verdict = f"It cannot be told apart from {_listed(close)}" if close else "That lead is clear"
     return f"{lead} {verdict} (95% interval of the gap to {others[0]}: {low} to {high})."

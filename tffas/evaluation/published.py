@@ -57,10 +57,8 @@ Line = dict[tuple[str, str], str]
 
 
 def _published_line(figures: pd.DataFrame, columns: list[str]) -> Line:
-    average, figures = (
-        figures.hter[figures.protocol == "Avg."],
-        figures[figures.protocol.isin(columns)],
-    )
+    average = figures.hter[figures.protocol == "Avg."]
+    figures = figures[figures.protocol.isin(columns)]
     line = {(cell.protocol, "hter"): cell.hter for cell in figures.itertuples()}
     line |= {(cell.protocol, "auc"): cell.auc for cell in figures.itertuples()}
     if len(average) and len(columns) == 4:
@@ -107,15 +105,12 @@ def paper_table(experiment: Comparison) -> Table | None:
     keys.append(("Avg.", "hter"))
     parts, ticks = _TICKS.get((paper, table), ([], {}))
     others = [row for row in figures.method.unique() if row not in experiment.rows]
-    rows, notes = (
-        [],
-        [_NOTE]
-        + ["§ The average over the four protocols, from its own paper."]
-        * int((figures.protocol == "Avg.").any()),
-    )
+    rows, notes = [], [_NOTE]
+    if (figures.protocol == "Avg.").any():
+        notes.append("§ The average over the four protocols, from its own paper.")
     for row in [*others, *experiment.rows]:
         misprinted, note = _MISPRINTS.get((paper, table, row), ({}, ""))
-        notes += [note] * bool(note)
+        notes += filter(None, [note])
         theirs = _published_line(figures[figures.method == row], experiment.columns)
         lines = [("published", theirs | misprinted)] if theirs else []
         lines += _our_lines(experiment, row) if row not in others else []
@@ -123,10 +118,10 @@ def paper_table(experiment: Comparison) -> Table | None:
         for source, line in lines:
             rows.append([*stub, source, *(line.get(key, DASH) for key in keys)])
             stub = [""] * len(stub)
-    columns = [("", name) for name in ["Method", *parts, "Source"]]
-    columns += [(column.replace("-", "→"), metric.upper()) for column, metric in keys]
+    columns = ["Method", *parts, "Source", *(metric.upper() for _, metric in keys)]
     heading = experiment.heading("published", "beside the published figures")
     stubs = len(parts) + 2
+    uppers = [""] * stubs + [column.replace("-", "→") for column, _ in keys]
     among = [y for y, cells in enumerate(rows) if "best seed" not in cells[stubs - 1]]
     marks = (best_cells(rows, among, x, key[1] == "auc") for x, key in enumerate(keys, stubs))
-    return Table(*heading, columns, rows, stubs, notes, set(chain.from_iterable(marks)))
+    return Table(*heading, columns, rows, stubs, notes, set(chain(*marks)), uppers=uppers)

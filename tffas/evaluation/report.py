@@ -33,9 +33,8 @@ from .tables import SIMULATED, Table, file_name, rendered
 
 # %% ../../nbs/api/evaluation/report.ipynb #c9da0b49
 def _table(study: Study, name: str, title: str, frame: pd.DataFrame, stubs: int) -> Table:
-    columns = [("", str(column)) for column in frame]
     title += f" ({SIMULATED})" if study.simulated else ""
-    return Table(name, title, columns, frame.astype(str).to_numpy().tolist(), stubs)
+    return Table(name, title, list(frame), frame.astype(str).to_numpy().tolist(), stubs)
 
 
 def _datasets(scan: dict[str, Any]) -> pd.DataFrame:
@@ -128,7 +127,8 @@ def _protocol_lines(experiment: Comparison) -> Iterator[str]:
         line = cell.words if cell.column.startswith("to-") else f"{cell.column}: {cell.words}"
         if shared := int(cell.shared_people):
             line += f"; {shared} of the tested people also train or validate"
-        yield from [line] * bool(cell.words)
+        if cell.words:
+            yield line
 
 
 def _experiment_section(

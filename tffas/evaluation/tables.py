@@ -11,7 +11,7 @@ import math
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, zip_longest
 from pathlib import Path
 from unicodedata import normalize
 
@@ -69,18 +69,18 @@ class Table:
 
     name: str  # of its files
     title: str
-    columns: Sequence[tuple[str, str]]  # upper and lower heading
+    columns: Sequence[str]
     rows: Sequence[Sequence[str]]
     stubs: int  # how many columns at the left hold names and not numbers
     notes: Sequence[str] = ()
     best: Collection[tuple[int, int]] = ()  # rows and columns of the cells in bold
     sections: bool = False  # whether the first column holds headings
+    uppers: Sequence[str] = ()  # for each column, a heading above its own, or ""
 
     @property
     def groups(self) -> list[tuple[str, int]]:
-        """The upper headings and how many columns each spans; none if all are empty."""
-        uppers = [upper for upper, _ in self.columns]
-        return [(upper, len(list(same))) for upper, same in groupby(uppers)] if any(uppers) else []
+        """The upper headings, and how many columns each spans."""
+        return [(upper, len(list(same))) for upper, same in groupby(self.uppers)]
 
     def latex(self) -> str:
         """A `table` environment for each page of rows, shrunk to the line's width if wider."""
@@ -91,7 +91,6 @@ class Table:
     def _page(self, start: int) -> str:
         title = f"{self.title} (continued)" if start else self.title
         spans = [rf"\multicolumn{{{span}}}{{c}}{{{latex_text(up)}}}" for up, span in self.groups]
-        head = [spans] * bool(spans) + [[latex_text(lower) for _, lower in self.columns]]
         body = [
             [
                 (r"\textbf{%s}" if (y, x) in self.best else "%s") % latex_text(cell)
@@ -105,7 +104,7 @@ class Table:
             rf"\caption{{{latex_text(title)}}}\smallskip",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{{alignment}}}\hline",
-            *(" & ".join(row) + r" \\" for row in head),
+            *(" & ".join(row) + r" \\" for row in (spans, map(latex_text, self.columns)) if row),
             r"\hline",
             *(" & ".join(row) + r" \\" for row in body),
             r"\hline\end{tabular}}\par\smallskip",
@@ -116,7 +115,7 @@ class Table:
 
     def write(self, folder: Path, data: str) -> None:
         """Write the CSV, with `data` (real or simulated) in a last column, and the LaTeX."""
-        names = [" ".join(filter(None, heading)) for heading in self.columns]
+        names = [" ".join(filter(None, pair)) for pair in zip_longest(self.uppers, self.columns)]
         frame = pd.DataFrame([[*row, data] for row in self.rows], columns=[*names, "data"])
         write_sheet(frame, folder / f"{self.name}.csv")
         (folder / f"{self.name}.tex").write_text(self.latex(), encoding="utf-8")
