@@ -22,7 +22,7 @@ from .metrics import Floats
 @lru_cache(10_000)
 def _weights(name: str) -> Floats:
     """A weight of 1, as measured, and then one for each draw."""
-    return np.r_[1, np.random.default_rng(list(name.encode())).exponential(size=DRAWS)]
+    return np.append(1.0, np.random.default_rng(list(name.encode())).exponential(size=DRAWS))
 
 
 def _weighed(tallies: pd.DataFrame) -> Floats:
@@ -44,7 +44,7 @@ def drawn_errors(
     thresholds: Sequence[float] | None = None,  # for the HTER; without them, the EER
 ) -> Drawn:
     """The error as it was measured, and as other people or other seeds might make it."""
-    cuts = thresholds or [None] * len(seeds)
+    cuts: Sequence[float | None] = [None] * len(seeds) if thresholds is None else thresholds
     rates = np.array([drawn_rates(*run, _weighed) for run in zip(seeds, cuts, strict=True)])
     weights = np.array([_weights(f"seed {place}") for place in range(len(seeds))])
     errors = np.array([rates.mean(0), rates[:, 0] @ weights / weights.sum(0)])
