@@ -14,8 +14,10 @@ from PIL import Image
 from tffas.core.errors import UserError
 from tffas.core.files import read_json, write_json
 from tffas.core.sheets import load_table, write_table
+from tffas.evaluation.comparison import Comparison, main_table
 from tffas.evaluation.report import write_report
 from tffas.evaluation.scores import summarise
+from tffas.evaluation.study import Study
 from tffas.evaluation.tables import latex_text
 from tffas.pipeline.evaluate import evaluate
 
@@ -168,6 +170,19 @@ def test_rows_that_share_a_folder_share_their_numbers(study):
     write_table(pd.concat([runs, runs.assign(method="007")]), study / "runs.csv")
     results = evaluate(study)
     assert (list(results.method), results.auc.nunique()) == (["baseline", "007"], 1)
+
+
+def test_probes_become_columns_and_are_never_bold(tmp_path):
+    make_study(tmp_path, cells_of("3", ["one", "other"], ["C-I"]), simulated=True, seeds=1)
+    for run, accuracy in [("run0", 93.0), ("run1", 51.0)]:
+        record = read_json(path := tmp_path / "runs" / run / "run.json")
+        write_json(path, record | {"diagnostics": {"probe_room": accuracy, "gap": 1}})
+    results = evaluate(tmp_path)
+    assert results.probe_room.tolist() == [93, 51] and "gap" not in results
+    cells = Study(tmp_path).cells.assign(metrics="probe_room probe_hair")
+    table = main_table(Comparison(cells, Study(tmp_path).results, simulated=True))
+    assert table.rows[0] == ["Probe for room, accuracy", "one", "93.00", "93.00"]
+    assert table.rows[2][2] == "–" and not table.best
 
 
 def test_a_stale_run_stops_and_leaves_the_last_results(study):

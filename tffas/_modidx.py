@@ -1153,6 +1153,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                               'tffas/pipeline/curves.py')},
             'tffas.pipeline.evaluate': { 'tffas.pipeline.evaluate._judge_folder': ( 'api/pipeline/evaluate.html#_judge_folder',
                                                                                     'tffas/pipeline/evaluate.py'),
+                                         'tffas.pipeline.evaluate._probes': ( 'api/pipeline/evaluate.html#_probes',
+                                                                              'tffas/pipeline/evaluate.py'),
                                          'tffas.pipeline.evaluate._roc_points': ( 'api/pipeline/evaluate.html#_roc_points',
                                                                                   'tffas/pipeline/evaluate.py'),
                                          'tffas.pipeline.evaluate._training_points': ( 'api/pipeline/evaluate.html#_training_points',

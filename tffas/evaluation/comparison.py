@@ -15,7 +15,7 @@ from itertools import combinations
 import pandas as pd
 
 from .paired import FEWEST_PEOPLE, Drawn, combined, difference, drawn_errors
-from .study import MAIN_METRICS
+from .study import MAIN_METRICS, PROBE
 from tffas.evaluation.tables import (
     DASH,
     SIMULATED,
@@ -68,7 +68,7 @@ class Comparison:
 
     def by_seed(self, row: str, metric: str) -> pd.DataFrame:
         """One row's values, seeds by columns."""
-        own = self.runs[self.runs.row == row]
+        own = self.runs[self.runs.row == row].reindex(columns=["seed", "column", metric])
         values = own.pivot(index="seed", columns="column", values=metric)
         return values.reindex(columns=self.columns).astype(float)
 
@@ -89,12 +89,16 @@ def main_table(experiment: Comparison) -> Table:
     """The experiment's metrics, by protocol."""
     rows, best = [], set[tuple[int, int]]()
     for metric in experiment.cells.metrics.iloc[0].split() or MAIN_METRICS:
+        probed = metric.removeprefix(PROBE).replace("_", " ")
+        title = TITLES.get(metric, f"Probe for {probed}, accuracy")
         for place, row in enumerate(experiment.rows):
             seeds = experiment.by_seed(row, metric)
             cells = [mean_and_spread(values) for _, values in seeds.items()]
-            rows.append(["" if place else TITLES[metric], row, *cells, averaged(seeds)])
+            rows.append(["" if place else title, row, *cells, averaged(seeds)])
+        if experiment.is_sweep or metric.startswith(PROBE):
+            continue
         among = range(len(rows) - len(experiment.rows), len(rows))
-        for column in range(2, len(rows[0])) if not experiment.is_sweep else ():
+        for column in range(2, len(rows[0])):
             best.update(best_cells(rows, among, column, highest=metric in ("auc", "tpr_at_fpr_1")))
     names = ["Metric", "Method", *map(column_title, experiment.columns), AVERAGE]
     note = "In percent; ± is the standard deviation over seeds. A dash: no run, or undefined."
