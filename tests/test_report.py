@@ -211,6 +211,12 @@ def test_a_cut_down_experiment_is_flagged_before_any_table(paper):
     assert "not the published experiment" in top and "other values of steps" in top
 
 
+def test_each_method_says_in_plain_view_what_differs_from_its_paper(demo):
+    page = (demo / "report.html").read_text("utf-8")
+    visible = re.sub("<details>.*?</details>", "", page, flags=re.DOTALL)
+    assert visible.count("baseline differs from the published recipe in <code>steps: 100<") == 1
+
+
 def opening(outputs, spreads, seeds=3, people=30):
     """The report's first paragraph, for methods whose classes lie so far apart."""
     make_study(outputs, cells_of("3", spreads, ["C-I", "C-M"]), False, people, seeds)

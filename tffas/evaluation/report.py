@@ -74,6 +74,12 @@ def _data_section(study: Study, folder: Path) -> dict[str, Any]:
     }
 
 # %% ../../nbs/api/evaluation/report.ipynb #52cdf774
+def _changes(record: dict[str, Any]) -> str:
+    """The values of a run that differ from the published recipe."""
+    values = {name: record["recipe"][name] for name in record["changed_from_paper"]}
+    return ", ".join(f"{name}: {json.dumps(x, ensure_ascii=False)}" for name, x in values.items())
+
+
 def _method_section(study: Study, runs: pd.DataFrame) -> dict[str, Any]:
     records = [study.records[folder] for folder in runs.folder]
     measured = pd.DataFrame([record["diagnostics"] for record in records], dtype=float)
@@ -81,6 +87,7 @@ def _method_section(study: Study, runs: pd.DataFrame) -> dict[str, Any]:
         "name": runs.method.iloc[0],
         "class": records[0]["method"],
         "recipe": json.dumps(records[0]["recipe"], indent=2, ensure_ascii=False),
+        "changes": dict.fromkeys(filter(None, map(_changes, records))),
         "runs": len(records),
         "seconds": sum(record["seconds"] for record in records) / len(records),
         "ran_on": dict.fromkeys(tuple(record["environment"].items()) for record in records),
