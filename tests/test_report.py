@@ -14,11 +14,12 @@ from PIL import Image
 from tffas.core.errors import UserError
 from tffas.core.files import read_json, write_json
 from tffas.core.sheets import load_table, write_table
-from tffas.evaluation.comparison import Comparison, main_table
+from tffas.evaluation.comparison import Comparison, main_table, paired_table, resampled
+from tffas.evaluation.findings import findings
 from tffas.evaluation.report import write_report
 from tffas.evaluation.scores import summarise
 from tffas.evaluation.study import Study
-from tffas.evaluation.tables import latex_text
+from tffas.evaluation.tables import latex_text, number
 from tffas.pipeline.evaluate import evaluate
 
 AWKWARD = r"=<b>R&D_1</b> $\x$ 50%"  # a formula, HTML, maths and LaTeX in one name
@@ -185,6 +186,22 @@ def test_probes_become_columns_and_are_never_bold(tmp_path):
     assert table.rows[2][2] == "–" and not table.best
 
 
+def test_an_experiment_may_be_judged_by_its_worse_protocol(tmp_path):
+    make_study(tmp_path, cells_of("3", ["one", "other"], ["C-I", "C-M"]), True, people=12)
+    write_table(load_table(tmp_path / "cells.csv").assign(summary="worst"), tmp_path / "cells.csv")
+    means = evaluate(tmp_path).groupby(["method", "protocol"])[["hter", "auc"]].mean()
+    hter, auc = means.hter.groupby("method").max(), means.auc.groupby("method").min()
+    study = Study(tmp_path)
+    experiment = Comparison(study.cells, study.results, simulated=True)
+    table, draws = main_table(experiment), resampled(study.results, study.scores)
+    assert table.columns[-1] == paired_table(experiment, draws).columns[-1] == "Worse"
+    assert table.rows[0][-1].startswith(f"{hter['one']:.2f} ± ")
+    assert table.rows[-1][-1].startswith(f"{auc['other']:.2f} ± ")
+    gap = paired_table(experiment, draws).rows[0][-1]
+    assert gap.startswith(number(hter["other"] - hter["one"]) + " [")
+    assert f"HTER on the worse protocol, {hter.min():.2f}%" in next(findings(experiment, draws))
+
+
 def test_a_stale_run_stops_and_leaves_the_last_results(study):
     evaluate(study)
     before = (study / "evaluation/results.csv").read_bytes()
@@ -220,10 +237,10 @@ def test_each_method_says_in_plain_view_what_differs_from_its_paper(demo):
 def opening(outputs, spreads, seeds=3, people=30):
     """The report's first paragraph, for methods whose classes lie so far apart."""
     make_study(outputs, cells_of("3", spreads, ["C-I", "C-M"]), False, people, seeds)
-    for number, run in enumerate(load_table(outputs / "runs.csv").itertuples()):
+    for place, run in enumerate(load_table(outputs / "runs.csv").itertuples()):
         scores = load_table(outputs / run.folder / "scores.csv")
         sides = np.where(scores.face.str.contains("live"), 1, -1) * spreads[run.method]
-        scores["100"] = 1 / (1 + np.exp(-np.random.default_rng(number).normal(sides)))
+        scores["100"] = 1 / (1 + np.exp(-np.random.default_rng(place).normal(sides)))
         write_table(scores, outputs / run.folder / "scores.csv")
     results = evaluate(outputs)
     page = write_report(outputs).read_text("utf-8")

@@ -49,7 +49,8 @@ def findings(experiment: Comparison, draws: Draws) -> Iterator[str]:
     if experiment.is_sweep or not done:
         return
     for metric in PAIRED:
-        title = f"average {TITLES[metric]}" if done > 1 else TITLES[metric]
+        summary = "{} on the worse protocol" if experiment.takes_worst else "average {}"
+        title = summary.format(TITLES[metric]) if done > 1 else TITLES[metric]
         yield from filter(None, [finding(title, drawn_rows(experiment, draws, metric)[-1])])
     if done < len(experiment.columns):
         yield f"Only {done} of the {len(experiment.columns)} protocols could be run."

@@ -69,7 +69,9 @@ def difference(first: Drawn, second: Drawn) -> tuple[float, float, float]:
     return gap, max(gap - reach, -100), min(gap + reach, 100)
 
 # %% ../../nbs/api/evaluation/paired.ipynb #7660aaaa
-def combined(protocols: Sequence[Drawn]) -> Drawn:
-    """A method's average over several protocols."""
+def combined(protocols: Sequence[Drawn], worst: bool = False) -> Drawn:
+    """A method's average over several protocols, or its highest error among them."""
     errors, people, seeds, samples = zip(*protocols, strict=True)
+    if worst:
+        return Drawn(np.max(errors, axis=0), min(people), min(seeds), min(samples))
     return Drawn(np.mean(errors, axis=0), min(people), min(seeds), sum(samples))

@@ -18,7 +18,7 @@ from ..core.sheets import load_table
 
 # %% ../../nbs/api/evaluation/study.ipynb #2082bd8d
 _LACKING: dict[str, dict[str, Any]] = {
-    "cells.csv": {"metrics": "", "words": "", "about": "", "shared_people": "0"},
+    "cells.csv": {"metrics": "", "summary": "mean", "words": "", "about": "", "shared_people": "0"},
     "runs.csv": {"training": lambda runs: runs.folder},
     "run.json": {"environment": {"commit": "not recorded"}},
 }
