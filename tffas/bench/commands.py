@@ -7,13 +7,10 @@ __all__ = ['SUBSET', 'STAGE_ORDER', 'SCORES_FOR_A_PHOTO', 'write_photos', 'photo
            'cold_start', 'tiny_changes', 'growth']
 
 # %% ../../nbs/api/bench/commands.ipynb #d0131e1a
-import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -25,7 +22,6 @@ from .measure import Cost, python, race, tffas, worker
 from ..core.errors import UserError
 from ..core.files import write_json
 from ..core.sheets import write_table
-from ..data.face_models import MESH, model_file
 from ..data.media import read_image
 from ..data.portraits import orl_folder
 from ..data.simulate import simulate
@@ -78,14 +74,8 @@ def _yardstick(backbone: str, photos: Sequence[Path]) -> Iterator[Callable[[], C
 
 def train_command(data: Path, model: Path, changes: Sequence[str]) -> Cost:
     """Run `tffas train`, with these `KEY=VALUE` changes of its recipe."""
-    with (
-        TemporaryDirectory() as cache,
-        patch.dict(os.environ, TFFAS_FACE_MODELS=str(model_file(MESH).parent)),
-    ):
-        os.environ["TFFAS_CACHE"] = cache
-        return tffas(
-            "train", data, "--out", model, "--replace", *(f"--set={each}" for each in changes)
-        )
+    settings = (f"--set={each}" for each in changes)
+    return tffas("train", data, "--out", model, "--replace", *settings)
 
 
 def against_a_plain_pass(

@@ -26,13 +26,14 @@ from ..core.threads import Done, in_order
 from ..data.faces import Box, face_at, find_faces
 from ..data.frames import FrameFaces
 from ..data.media import Channels
+from ..data.quality import Reading
 from ..data.video import Video
 from ..datasets.listing import media_files
 from .annotate import Mark, draw, evidence, save_picture
 from .inputs import Input, Media, as_media, cause_of, opened
 from .scorer import Scorer
 from .tracks import Findings, find_tracks, readings, sightings
-from .verdict import Reading, Result, decide
+from .verdict import Result, decide
 from ..training.card import Card
 
 # %% ../../nbs/api/serving/predict.ipynb #10a0120f

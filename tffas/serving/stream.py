@@ -23,11 +23,12 @@ from ..data.face_models import Floats, sample, square
 from ..data.faces import MESH_MARGIN, Face, find_faces, fit_face, is_known, largest_faces
 from ..data.frames import FrameFaces
 from ..data.media import Channels, Pixels
+from ..data.quality import Reading
 from ..data.video import Video
 from .inputs import Input, as_media, cause_of, opened
 from .scorer import Scorer
 from .tracks import readings, sightings
-from .verdict import Reading, Result, decide
+from .verdict import Result, decide
 from ..training.card import Card
 
 # %% ../../nbs/api/serving/stream.ipynb #045bf725

@@ -17,10 +17,10 @@ import numpy as np
 from ..data.faces import Face, find_faces
 from ..data.frames import FrameFaces, spread, video_faces
 from ..data.media import Pixels
-from ..data.quality import Quality, measure
+from ..data.quality import Quality, Reading, measure
 from ..data.video import Video
 from .scorer import Scorer
-from .verdict import STAYS, Reading
+from .verdict import STAYS
 from ..training.card import Preprocessing
 
 # %% ../../nbs/api/serving/tracks.ipynb #35652918
