@@ -1,14 +1,18 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
-READY := .venv/.installed
+READY := unmoved .venv/.installed
 
-.PHONY: repro plan prune experiments bench pretrained test lab docs site readme links params
+.PHONY: repro plan package prune experiments bench pretrained test lab docs site readme
+.PHONY: in-git links params unmoved
 
-repro: links params  ## the whole pipeline, for the profile that params.yaml names
+repro: in-git links params  ## the whole pipeline, for the profile that params.yaml names
 	.venv/bin/dvc repro
 
-plan: links params  ## only check the data and the settings, and estimate the cost
-	.venv/bin/dvc repro plan
+plan: in-git links params  ## only check the data and the settings, and estimate the cost
+	.venv/bin/dvc repro --force plan
+
+package: $(READY)  ## export tffas/ from the notebooks
+	@.venv/bin/python scripts/export.py
 
 prune: $(READY)  ## delete the runs that the last `make repro` did not use
 	.venv/bin/python -m tffas.pipeline.stage prune
@@ -59,8 +63,11 @@ readme: $(READY)  ## README.md, with its links moved up a folder, and CREDITS.md
 	$(AS_MARKDOWN) nbs/guide/credits.ipynb > CREDITS.md
 
 # DVC calls a params.yaml with a tab or a repeated key corrupted, and a misspelt `profile` missing.
-params: $(READY)
+params: package
 	@.venv/bin/python -m tffas.pipeline.stage params
+
+in-git:
+	@test -e .git || { echo "error: DVC needs a git repository. Run: git init && git add . && git commit -m Start" >&2; false; }
 
 # DVC fails without naming the cause if a link under data/ leads nowhere.
 links:
@@ -68,7 +75,13 @@ links:
 	  'echo "error: $$0 links to $$(readlink "$$0"), which is not there. Mount its disk, or remove the link."' {} \; \
 	  | { ! grep . >&2; }
 
-$(READY): pyproject.toml constraints.txt
+# An environment's programs name the folder in which it was made.
+unmoved:
+	@! test -e .venv/pyvenv.cfg \
+	  || grep -qsF -e "$$(pwd -P)/.venv" -e "$$(cd .venv && pwd -P)" .venv/pyvenv.cfg .venv/bin/activate \
+	  || { echo "error: this checkout was moved or copied, and its .venv cannot follow. Run: rm -rf .venv" >&2; false; }
+
+.venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --constraint constraints.txt --editable ".[dev]"
 	touch $@

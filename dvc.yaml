@@ -6,7 +6,7 @@ vars:
 
 stages:
   export:
-    cmd: nbdev_export --path nbs/api
+    cmd: python scripts/export.py
     deps: [nbs/api, settings.ini]
     outs:
       - tffas: {cache: false, persist: true}
@@ -57,16 +57,6 @@ stages:
     outs:
       - outputs/${profile}/prompts.csv: {cache: false}
 
-  features:
-    cmd: ${run} features ${profile}
-    params: ["${profile}.train"]
-    deps:
-      - nbs/stages/features.ipynb
-      - tffas
-      - outputs/${profile}/faces.csv
-    outs:
-      - outputs/${profile}/features.csv: {cache: false}
-
   caption:
     cmd: ${run} caption ${profile}
     params: ["${profile}.caption", "${profile}.train"]
@@ -75,6 +65,7 @@ stages:
       - tffas
       - outputs/${profile}/faces.csv
       - outputs/${profile}/given/caption.json
+      - outputs/${profile}/given/modules.json
     outs:
       - outputs/${profile}/captions.csv: {cache: false}
 
@@ -92,6 +83,19 @@ stages:
       - outputs/${profile}/given/depth.json
     outs:
       - outputs/${profile}/depth.csv: {cache: false}
+
+  features:
+    cmd: ${run} features ${profile}
+    params: ["${profile}.train"]
+    deps:
+      - nbs/stages/features.ipynb
+      - tffas
+      - outputs/${profile}/faces.csv
+      - outputs/${profile}/captions.csv
+      - outputs/${profile}/depth.csv
+      - outputs/${profile}/prompts.csv
+    outs:
+      - outputs/${profile}/features.csv: {cache: false}
 
   train:
     cmd: ${run} train ${profile}

@@ -14,7 +14,7 @@ from ruamel.yaml import YAML
 from tffas.core.sheets import load_table
 
 CHECKOUT = Path(__file__).parents[1]
-FOLDERS = ["nbs", "tffas"]
+FOLDERS = ["nbs", "scripts", "tffas"]
 FILES = [
     *("params.yaml", "dvc.yaml", "data/README.md", "settings.ini", "pyproject.toml", "Makefile"),
     *("constraints.txt", ".gitignore", ".dvcignore", ".dvc/config", ".dvc/.gitignore"),

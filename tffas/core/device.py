@@ -13,13 +13,13 @@ import os
 import platform
 import shutil
 import subprocess
+from functools import partial
 from importlib.metadata import version
+from importlib.resources import files
 from pathlib import Path
 from typing import Literal
 
 import torch
-
-import tffas
 
 # %% ../../nbs/api/core/device.ipynb #ed908768
 Precision = Literal["auto", "fp32"]
@@ -69,20 +69,22 @@ def device_name(device: torch.device) -> str:
     return str(torch.cpu.get_capabilities().get("cpu_name") or "CPU")
 
 # %% ../../nbs/api/core/device.ipynb #63c53581
-LIBRARIES = ("torch", "timm", "open_clip_torch", "numpy", "pillow", "av")
+LIBRARIES = ("tffas", "torch", "timm", "open_clip_torch", "numpy", "pillow", "av")
 
 
 def environment(device: torch.device, precision: Precision) -> dict[str, str]:
     """The commit of this package, the device, the precision and the libraries' versions."""
-    commit, describe = "", ["git", "describe", "--always", "--dirty", "--exclude=*"]
-    if (checkout := Path(tffas.__file__).parents[1]).joinpath(".git").exists():
-        commit = subprocess.run(describe, cwd=checkout, capture_output=True, text=True).stdout
+    commit, package = "unknown", Path(str(files("tffas")))
+    if package.with_name(".git").exists():
+        git = partial(subprocess.run, cwd=package, capture_output=True, text=True)
+        commit = git(["git", "describe", "--always", "--exclude=*"]).stdout.strip() or commit
+        if git(["git", "diff", "--quiet", "HEAD", "--", "."]).returncode == 1:
+            commit += "-dirty"  # the package; dvc.lock changes with every run
     return {
-        "commit": commit.strip() or "unknown",
+        "commit": commit,
         "device": device_name(device),
         "precision": "bf16" if uses_bf16(device, precision) else "fp32",
         "python": platform.python_version(),
-        "tffas": tffas.__version__,
     } | {name: version(name) for name in LIBRARIES}
 
 # %% ../../nbs/api/core/device.ipynb #9fe87af4
@@ -99,4 +101,5 @@ def release_memory() -> None:
     if torch.cuda.is_initialized():
         torch.compiler.reset()  # PyTorch compiles only eight forms of one function
     gc.collect()
+    gc.freeze()  # what is left is the libraries', and searching it again takes 0.2 s
     torch.cuda.empty_cache()

@@ -12,12 +12,11 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from platformdirs import user_cache_path
-
-import tffas
 
 # %% ../../nbs/api/core/files.ipynb #fe1b74f1
 PARTIAL = ".partial-"  # how the name of unfinished work begins
@@ -56,7 +55,7 @@ def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
 # %% ../../nbs/api/core/files.ipynb #4dacac21
-PRETRAINED = Path(tffas.__file__).with_name("pretrained")
+PRETRAINED = Path(str(files("tffas"))) / "pretrained"
 
 
 def model_folder(name: Path | str) -> Path:

@@ -9,6 +9,7 @@ __all__ = ['fingerprint', 'file_fingerprint', 'Choices', 'is_own', 'reached_code
 import ast
 import hashlib
 import json
+import re
 import sysconfig
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -33,6 +34,14 @@ def file_fingerprint(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:20]
 
 # %% ../../nbs/api/core/fingerprint.ipynb #8f555cb7
+def _is_field(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.AnnAssign(ast.Name(name), annotation):
+            is_constant = re.search(r"\b(ClassVar|Final)\b", ast.unparse(annotation))
+            return not (is_constant or name.startswith("_"))
+    return False
+
+
 class _Essence(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> Any:
         match node:
@@ -46,8 +55,8 @@ class _Essence(ast.NodeTransformer):
                 return None
             case ast.Raise():
                 return ast.Raise()
-            case ast.ClassDef(name) if name.endswith("Recipe"):
-                node.body = [each for each in node.body if not isinstance(each, ast.AnnAssign)]
+            case ast.ClassDef(name, [_, *_]) if name.endswith("Recipe"):
+                node.body = [each for each in node.body if not _is_field(each)]
             case ast.arg() | ast.AnnAssign():
                 node.annotation = ast.Constant(None)
             case ast.FunctionDef():

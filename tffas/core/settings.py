@@ -7,8 +7,10 @@ __all__ = ['Section', 'overlay', 'Settings', 'read_params', 'Profile']
 
 # %% ../../nbs/api/core/settings.ipynb #67b2eb28
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -63,10 +65,15 @@ class Settings(BaseModel):
         return self.parse(overlay(self.model_dump(by_alias=True), changes), where)
 
 # %% ../../nbs/api/core/settings.ipynb #5c103050
+@lru_cache(1)  # parsing is slow, and every training asks
+def _parsed(text: str) -> Any:
+    return YAML(typ="safe").load(text)
+
+
 def read_params(root: Path) -> dict[str, Any]:
     """All of the `params.yaml` in `root`, unchecked."""
     try:
-        params = YAML(typ="safe").load((root / "params.yaml").read_text("utf-8-sig"))
+        params = deepcopy(_parsed((root / "params.yaml").read_text("utf-8-sig")))
     except UnicodeDecodeError:
         raise UserError("params.yaml is not UTF-8: save it again with that encoding") from None
     except YAMLError as error:

@@ -29,38 +29,40 @@ from .sweeps import with_sweeps
 from ..training.config import cells_table
 from ..training.folders import is_finished
 from ..training.inputs import Inputs
+from ..training.loop import started
 from ..training.protocols import roles, shared_people
+from ..training.run import method_key
 from ..training.splits import frames_for
 
 # %% ../../nbs/api/pipeline/train.ipynb #f7d2c046
+def _fill_store(grid: Grid, name: str) -> tuple[int, str]:
+    """Give the number of the method's faces, and the name of its stem's features."""
+    (kind, recipe), store = grid.method(name), grid.profile.store
+    faces = frames_for(grid.faces, recipe)
+    trained = grid.used(faces, [name], "train").drop_duplicates("face").reset_index(drop=True)
+    faces = grid.used(faces, [name], "train", "spare", "dev", "test")
+    grid.check_columns(name, trained)
+    method = started(kind, recipe, Sources(trained, grid.prompts, store), seed=0)
+    inputs = Inputs(method.to(best_device()), store, best_device())
+    inputs.fill_for_scoring(faces)
+    if recipe.steps:
+        inputs.fill_for_training(trained)
+    return len(faces), inputs.plain.folder.name
+
+
+def _methods_left(grid: Grid) -> dict[str, str]:
+    """The methods that have a run to do, by the fingerprint of their key."""
+    names = dict.fromkeys(job.method for jobs, _ in grid.waiting() for job in jobs)
+    return {fingerprint(method_key(*grid.method(name), grid.prompts), name): name for name in names}
+
+
 def fill_features(profile: Profile) -> pd.DataFrame:
-    """Fill the store for every method, and list them in `features.csv`."""
-    grid, rows = Grid(profile), []
-    all_faces = load_table(profile.outputs / "faces.csv")
-    for name in dict.fromkeys(job.method for job in grid.jobs):
-        kind, recipe = grid.method(name)
-        faces = frames_for(all_faces, recipe)
-        trained = grid.used(faces, [name], "train")
-        faces = grid.used(faces, [name], "train", "spare", "dev", "test")
-        method = kind(recipe, sorted(set(trained.label)), sorted(set(trained.domain)))
-        method.load_pretrained()
-        inputs = Inputs(method.to(best_device()).eval(), profile.store, best_device())
-        inputs.fill_for_scoring(faces)
-        if recipe.steps:
-            inputs.fill_for_training(trained)
-        rows.append((name, len(faces), inputs.plain.folder.name))
-    table = pd.DataFrame(rows, columns=["method", "faces", "stem"])
+    """Fill the store for the methods that have a run to do, and list them in `features.csv`."""
+    grid = Grid(profile)
+    rows = [(name, key, *_fill_store(grid, name)) for key, name in _methods_left(grid).items()]
+    table = pd.DataFrame(rows, columns=["method", "key", "faces", "stem"])
     write_table(table, profile.outputs / "features.csv")
     return table
-
-# %% ../../nbs/api/pipeline/train.ipynb #03b089d4
-def _start_once(grid: Grid, name: str) -> None:
-    kind, recipe = grid.method(name)
-    faces = grid.used(frames_for(grid.faces, recipe), [name], "train")
-    faces = faces.sort_values("face").drop_duplicates("face").reset_index(drop=True)
-    grid.check_columns(name, faces)
-    method = kind(recipe, sorted(set(faces.label)), sorted(set(faces.domain)))
-    method.start(Sources(faces, grid.prompts, grid.profile.store))
 
 # %% ../../nbs/api/pipeline/train.ipynb #4112f7dd
 def _train_in_notebook(profile: Profile, folders: dict[Job, Path], keep_weights: bool) -> None:
@@ -134,8 +136,11 @@ def train_all(profile: Profile) -> pd.DataFrame:
     say(f"{count} runs, of which {count - len(left)} are finished; {len(waiting)} trainings to do")
     for reason, runs in Counter(_why_again(grid, left)).items():
         say(f"{runs} of {reason}")
-    for name in dict.fromkeys(job.method for job in left):
-        _start_once(grid, name)
+    filled = profile.outputs / "features.csv"
+    known = set(load_table(filled).key) if filled.exists() else set()
+    for key, name in _methods_left(grid).items():
+        if key not in known:  # it changed in a way that DVC cannot see
+            _fill_store(grid, name)
     torch.cuda.empty_cache()
     calls = [(profile, {job: grid.folders[job] for job in jobs}, keep) for jobs, keep in waiting]
     with one_kernel():
