@@ -1,5 +1,5 @@
 # Each stage but `export` and `scan` is a papermill run of nbs/stages/<name>.ipynb. DVC does not follow
-# imports, so each lists the code that it uses; tests/test_project.py checks these lists.
+# imports, so each lists the code that it uses; tests/test_imports.py checks these lists.
 # Crops, features and run folders are no DVC outputs: they must outlive a rerun of their stage.
 vars:
   - run: python -m tffas.pipeline.stage

@@ -8,6 +8,7 @@ import sys
 from functools import reduce
 from pathlib import Path
 
+import nbformat
 import pandas as pd
 from ruamel.yaml import YAML
 
@@ -95,6 +96,13 @@ class Project:
     def commit(self):
         self.run("git", "add", "--all")
         self.run("git", "commit", "--allow-empty", "--no-verify", "--message=Save")
+
+    def edit_notebook(self, name, old, new):
+        path = self.root / "nbs" / name
+        notebook = nbformat.read(path, 4)
+        cell = next(each for each in notebook.cells if old in each.source)
+        cell.source = cell.source.replace(old, new, 1)
+        nbformat.write(notebook, path)
 
     # ---- Settings
 

@@ -4,12 +4,12 @@ import json
 import os
 import random
 import re
+import shutil
 import signal
 import subprocess
 import time
 from itertools import product
 
-import nbformat
 import pandas as pd
 import pytest
 from footage import photo
@@ -127,7 +127,22 @@ def test_going_back_from_an_experiment_restores_the_report_with_the_metrics(demo
     demo.commit()
 
 
-def test_a_sweep_a_shared_training_and_a_later_target_in_a_temporary_copy(tmp_path):
+MY_LAB = """
+from pathlib import Path
+from tffas.methods.colour import Colour
+
+class Mine(Colour):
+    def losses(self, batch):
+        return {name: 1.0 * loss for name, loss in super().losses(batch).items()}
+
+    def inspect(self, previews, folder):
+        if self.recipe.learning_rate == 0.05 and Path("next.yaml").exists():  # the last training
+            Path("next.yaml").replace("params.yaml")
+        return {}
+"""
+
+
+def test_a_lab_with_its_own_module_a_sweep_an_experiment_and_changes_of_mind(tmp_path):
     """On linked data that git does not track."""
     for camera, person, label in product("abc", range(1, 5), ["live", "replay"]):
         pixels = photo(4 * "abc".index(camera) + person)
@@ -137,16 +152,20 @@ def test_a_sweep_a_shared_training_and_a_later_target_in_a_temporary_copy(tmp_pa
         )
     project = Project.copy(tmp_path / "project")
     (project.root / "data/own").symlink_to(tmp_path / "own")
-    colour = {"class": "tffas.methods.colour.Colour", "recipe": "compact", "steps": 30}
+    colour = {"class": "my_lab.Mine", "recipe": "compact", "steps": 30}
     sweep = {"sweep": {"learning_rate": [1e-9, 0.05]}}
     train = {"methods": {"colour": colour | sweep}, "keep_weights": {"methods": ["colour"]}}
-    train["protocols"] = {"b": {"sources": ["a"], "target": "b"}}
+    sources = {"sources": ["a"], "train": {"label": ["live", "replay"]}}
+    train |= {"protocols": {"b": sources | {"target": "b"}}, "seeds": [0]}
     project.set({"profile": "own", "own.train": train})
+    project.commit()
+    (project.root / "my_lab.py").write_text(MY_LAB)
+    assert "git add my_lab.py" in project.run("dvc", "exp", "run", "--temp", fails=True)
     project.commit()
     project.run("dvc", "exp", "run", "--temp")
     assert len(project.finished_runs()) == 2
 
-    project.set({"own.train.protocols.c": {"sources": ["a"], "target": "c"}})
+    project.set({"own.train.protocols.c": sources | {"target": "c", "test": sources["train"]}})
     printed = project.make("repro")
     results = project.results()
     assert "4 runs, of which 2 are finished; 2 trainings to do" in printed
@@ -156,19 +175,22 @@ def test_a_sweep_a_shared_training_and_a_later_target_in_a_temporary_copy(tmp_pa
     assert "4 of the tested people also" in page
     assert max(map(len, project.make("experiments").splitlines())) < 160
 
-
-def edit_notebook(project, name, old, new):
-    path = project.root / "nbs" / name
-    notebook = nbformat.read(path, 4)
-    cell = next(each for each in notebook.cells if old in each.source)
-    cell.source = cell.source.replace(old, new, 1)
-    nbformat.write(notebook, path)
+    project.set({"own.train.seeds": [0, 1]})
+    assert "4 runs are finished" in (printed := project.make("plan"))
+    assert "2 trainings for 4 runs" in printed
+    shutil.copy(project.root / "params.yaml", project.root / "next.yaml")
+    project.set({"own.train.seeds": [0]})
+    (project.root / "my_lab.py").write_text(MY_LAB.replace("1.0", "2.0"))
+    printed = project.run("dvc", "repro", fails=True)
+    assert "for a change in my_lab.Mine" in printed and "changed during `train`" in printed
+    assert "8 runs, of which 4 are finished" in project.run("dvc", "repro")
+    assert set(project.results().seed) == {0, 1}
 
 
 def test_an_edited_notebook_reruns_what_uses_it_and_a_comment_retrains_nothing(demo):
     before = demo.finished_runs()
-    edit_notebook(demo, "api/methods/colour.ipynb", "1e-8", "1e-7")
-    edit_notebook(demo, "api/methods/cedm.ipynb", "ESTIMATORS =", "# A remark.\nESTIMATORS =")
+    demo.edit_notebook("api/methods/colour.ipynb", "1e-8", "1e-7")
+    demo.edit_notebook("api/methods/cedm.ipynb", "ESTIMATORS =", "# A remark.\nESTIMATORS =")
     printed = demo.run("dvc", "repro")
     assert "for a change in tffas.methods.colour.ColourAndSharpness" in printed
     ran = stages_run(printed)
@@ -240,7 +262,7 @@ def test_ten_kills_change_no_result(tmp_path, tiny_backbone):
     for project in (unbroken, broken):
         project.set({"demo.train.protocols": two})
     for project in (unbroken, broken):  # so that runs this short are resumed too
-        edit_notebook(project, "api/training/loop.ipynb", "SAVES = 60.0", "SAVES = 0.0")
+        project.edit_notebook("api/training/loop.ipynb", "SAVES = 60.0", "SAVES = 0.0")
     began = time.monotonic()
     unbroken.run("dvc", "repro")
     seconds, chance, resumed = time.monotonic() - began, random.Random(0), False

@@ -1,17 +1,18 @@
 """The repository as a whole: its notebooks, its exported package, and the files that drive DVC."""
 
-import ast
 import json
 import re
-import subprocess
+import shutil
 import sys
+import venv
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nbformat
 import pandas as pd
+import psutil
 import pytest
-from project import CHECKOUT, Project, read_yaml
+from project import CHECKOUT, Project, read_yaml, stages_run
 
 from tffas.core.errors import UserError
 from tffas.core.settings import Profile
@@ -104,10 +105,13 @@ def test_notebooks_run_in_our_python_and_a_failed_start_is_tried_again(tmp_path,
     notebook = nbformat.read(CHECKOUT / STAGE_NOTEBOOKS[0], 4)
     notebook.cells = [nbformat.v4.new_code_cell("import os, sys; print(sys.prefix, os.getpid())")]
     nbformat.write(notebook, tmp_path / "where.ipynb")
+    open_files = []
     with one_kernel():
-        for name in "ab":
+        for name in "abcd":
             execute(tmp_path / "where.ipynb", tmp_path / f"{name}.ipynb")
-    [said] = {nbformat.read(tmp_path / f"{n}.ipynb", 4).cells[-1].outputs[0].text for n in "ab"}
+            open_files.append(psutil.Process().num_fds())
+    assert open_files[-1] < open_files[0] + 5, "or a long grid would run out of files"
+    [said] = {nbformat.read(tmp_path / f"{n}.ipynb", 4).cells[-1].outputs[0].text for n in "ad"}
     assert said.split()[0] == sys.prefix and not faults
 
 
@@ -146,65 +150,58 @@ def test_a_parameter_takes_effect_and_a_misspelt_one_stops(copy, tmp_path, monke
         execute(notebook, tmp_path / "record.ipynb", profil="demo")
 
 
-# ---- Imports -------------------------------------------------------------------------------------
-
-# A folder imports only from those before its own.
-LAYERS = """core datasets simulator data text evaluation networks methods training pipeline serving
-commands bench"""
+# ---- A checkout that cannot work -----------------------------------------------------------------
 
 
-def imported_modules(source):
-    """The modules of the package that some code imports, at any depth."""
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.ImportFrom) and node.module:
-            names = [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
-            yield from (name for name in names if file_of(name).is_file())
+def stops(project, *words):
+    """`make plan` ends before any stage, with one line that has these words."""
+    printed = project.make("plan", fails=True)
+    [line] = re.findall("^error: .*", printed, re.MULTILINE)
+    assert all(word in line for word in words), line
+    assert "Traceback" not in printed and not stages_run(printed)
 
 
-def file_of(module):
-    return CHECKOUT / f"{module.replace('.', '/')}.py"
+def test_a_duplicate_or_a_typo_names_its_notebook_and_the_mend_is_enough(tmp_path):
+    project, folder = Project.copy(tmp_path), tmp_path / "nbs/api/methods"
+    duplicate = Path(shutil.copy(folder / "clip.ipynb", folder / "clip_old.ipynb"))
+    stops(project, "methods/clip.ipynb", "methods/clip_old.ipynb")
+    duplicate.unlink()
+    for typo in ("(BaseModel:", "(BaseMdel):"):
+        project.edit_notebook("api/core/settings.ipynb", "(BaseModel):", typo)
+        stops(project, "nbs/api/core/settings.ipynb")
+        project.edit_notebook("api/core/settings.ipynb", typo, "(BaseModel):")
+    (module := tmp_path / "tffas/core/settings.py").write_text("as nbdev_export would leave it")
+    project.edit_notebook("api/core/settings.ipynb", "Profile(", "Profile(")  # saved again
+    project.make("params")
+    assert module.read_text() == (CHECKOUT / "tffas/core/settings.py").read_text()
+    assert "would leave" in (tmp_path / ".dvc/tmp/replaced/tffas/core/settings.py").read_text()
+
+    project.edit_notebook("api/core/settings.ipynb", "dict(params[", "dic(params[")
+    assert "exported from nbs/api/core/settings.ipynb" in project.make("plan", fails=True)
 
 
-def used_code(*modules):
-    used, waiting = set(), list(modules)
-    while waiting:
-        if (module := waiting.pop()) not in used:
-            used.add(module)
-            waiting += imported_modules(file_of(module).read_text())
-    return used
+def test_an_edit_by_hand_is_not_erased_and_the_named_command_keeps_it(tmp_path):
+    project, module = Project.copy(tmp_path), tmp_path / "tffas/methods/colour.py"
+    module.write_text(edited := module.read_text().replace("1e-8", "1e-5"))
+    stops(project, cure := "nbdev_update --fname tffas/methods/colour.py")
+    assert module.read_text() == edited
+    project.run(*cure.split())
+    project.make("package")
+    assert module.read_text() == edited
+    assert "1e-5" in (tmp_path / "nbs/api/methods/colour.ipynb").read_text()
 
 
-def test_imports_point_one_way():
-    level = {folder: number for number, folder in enumerate(LAYERS.split())}
-    for path in CHECKOUT.glob("tffas/*/*.py"):
-        folder = path.parent.name
-        imported = imported_modules(path.read_text())
-        others = {name.split(".")[1] for name in imported if name.startswith("tffas.")} - {folder}
-        assert all(level[other] < level[folder] for other in others), path
-
-
-def test_data_evaluation_and_settings_load_no_torch():
-    modules = ["tffas", "tffas.core.settings", "tffas.pipeline.stage", "tffas.commands.cli"]
-    for folder in ("datasets", "simulator", "data", "evaluation"):
-        modules += [f"tffas.{folder}.{path.stem}" for path in CHECKOUT.glob(f"tffas/{folder}/*.py")]
-    code = f"import sys, {', '.join(modules)}; sys.exit('torch' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=CHECKOUT)
-
-
-@pytest.mark.parametrize("stage", sorted(STAGES.keys() - {"export", "scan", "train"}))
-def test_a_stage_depends_on_the_code_that_it_uses(stage):
-    deps, modules = STAGES[stage]["deps"], set()
-    notebooks = [f"nbs/stages/{name}.ipynb" for name in [stage] + ["run"] * (stage == "train")]
-    for name in notebooks:
-        cells = nbformat.read(CHECKOUT / name, 4).cells
-        code = "\n".join(cell.source for cell in cells if cell.cell_type == "code")
-        modules |= set(imported_modules(code))
-    if "tffas.pipeline.grid" in used_code(*modules):  # which imports methods by name
-        modules |= {
-            f"tffas.methods.{path.stem}" for path in CHECKOUT.glob("tffas/methods/[!_]*.py")
-        }
-    files = notebooks + [f"{module.replace('.', '/')}.py" for module in used_code(*modules)]
-    assert not [file for file in files if not any(Path(file).is_relative_to(dep) for dep in deps)]
+def test_linked_outputs_no_git_and_a_moved_checkout_get_their_cure(tmp_path):
+    project = Project.copy(tmp_path / "before")
+    (project.root / "outputs").symlink_to(tmp_path)
+    stops(project, "outputs is a link", "outputs/demo/store", "outputs/demo/runs")
+    (project.root / ".venv").unlink()
+    venv.create(project.root / ".venv")
+    project.make("unmoved")
+    moved = Project(project.root.rename(tmp_path / "after"))
+    stops(moved, "rm -rf .venv")
+    shutil.rmtree(moved.root / ".git")
+    stops(moved, "git init")
 
 
 # ---- Profiles ------------------------------------------------------------------------------------

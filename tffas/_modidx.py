@@ -1233,6 +1233,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                   'tffas/pipeline/stage.py'),
                                       'tffas.pipeline.stage._given_files': ( 'api/pipeline/stage.html#_given_files',
                                                                              'tffas/pipeline/stage.py'),
+                                      'tffas.pipeline.stage._one_client': ( 'api/pipeline/stage.html#_one_client',
+                                                                            'tffas/pipeline/stage.py'),
                                       'tffas.pipeline.stage._settings_and_code': ( 'api/pipeline/stage.html#_settings_and_code',
                                                                                    'tffas/pipeline/stage.py'),
                                       'tffas.pipeline.stage._start_kernel': ( 'api/pipeline/stage.html#_start_kernel',

@@ -19,6 +19,7 @@ from contextvars import ContextVar
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from ..core.errors import UserError, plain_errors
 from ..core.files import write_json
@@ -64,6 +65,16 @@ def one_kernel() -> Iterator[Callable[[], Any]]:
         stack.callback(_shared.reset, _shared.set(kernel))
         yield kernel
 
+
+@contextmanager
+def _one_client(kernel: Any) -> Iterator[None]:
+    """papermill connects anew for each notebook, and would leave a dozen files open each time."""
+    with patch.object(kernel, "client", return_value=(client := kernel.client())):
+        try:
+            yield
+        finally:
+            client.stop_channels()
+
 # %% ../../nbs/api/pipeline/stage.ipynb #b24307c6
 def execute(notebook: Path, record: Path, **parameters: object) -> None:
     """Run `notebook` with these parameters, and keep the executed copy as `record`."""
@@ -74,7 +85,7 @@ def execute(notebook: Path, record: Path, **parameters: object) -> None:
         raise UserError(f"{notebook.name} has no parameter '{min(unknown)}'")
     record.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with one_kernel() as kernel:
+        with one_kernel() as kernel, _one_client(kernel()):
             options = {"progress_bar": False, "stderr_file": sys.stderr, "km": kernel()}
             papermill.execute_notebook(notebook, record, parameters, **options)
     except papermill.PapermillExecutionError as error:
