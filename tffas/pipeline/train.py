@@ -23,7 +23,7 @@ from ..core.sheets import load_table, write_table
 from ..datasets.listing import some_of
 from ..methods.base import Sources
 from .cluster import ClusterSettings, run_all
-from .grid import Grid, Job
+from .grid import Grid, Job, check_columns
 from .stage import STAGES, execute, one_kernel
 from .sweeps import with_sweeps
 from ..training.config import cells_table
@@ -41,7 +41,7 @@ def _fill_store(grid: Grid, name: str) -> tuple[int, str]:
     faces = frames_for(grid.faces, recipe)
     trained = grid.used(faces, [name], "train").drop_duplicates("face").reset_index(drop=True)
     faces = grid.used(faces, [name], "train", "spare", "dev", "test")
-    grid.check_columns(name, trained)
+    check_columns(trained, recipe, name)
     method = started(kind, recipe, Sources(trained, grid.prompts, store), seed=0)
     inputs = Inputs(method.to(best_device()), store, best_device())
     inputs.fill_for_scoring(faces)
