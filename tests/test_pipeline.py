@@ -158,10 +158,14 @@ def test_a_lab_with_its_own_module_a_sweep_an_experiment_and_changes_of_mind(tmp
     sources = {"sources": ["a"], "train": {"label": ["live", "replay"]}}
     train |= {"protocols": {"b": sources | {"target": "b"}}, "seeds": [0]}
     project.set({"profile": "own", "own.train": train})
-    project.commit()
     (project.root / "my_lab.py").write_text(MY_LAB)
-    assert "git add my_lab.py" in project.run("dvc", "exp", "run", "--temp", fails=True)
     project.commit()
+    new = project.root / "nbs/api/methods/new.ipynb"
+    new.write_text(new.with_stem("colour").read_text().replace("methods.colour", "methods.new"))
+    change = "own.train.methods.colour.class=tffas.methods.new.Colour"
+    printed = project.run("dvc", "exp", "run", "--temp", "-S", change, fails=True)
+    assert "git add nbs/api/methods/new.ipynb" in printed
+    new.unlink()
     project.run("dvc", "exp", "run", "--temp")
     assert len(project.finished_runs()) == 2
 
