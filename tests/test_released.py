@@ -139,7 +139,8 @@ def test_the_released_guide_page_runs_unchanged(page, release, tmp_path):
 def test_a_released_model_scores_as_it_did(commit, name, saved):
     root = saved(commit)
     card = json.loads((root / f"models/{name}/model.json").read_text())
-    model, then = tffas.load(root / "models" / name), pd.read_csv(root / f"{name}.csv")
+    model = tffas.load(root / "models" / name)
+    then = pd.read_csv(root / f"{name}.csv", dtype={"verdict": str})
     now = model.predict(root / "photos")
     assert (card["format_version"], card["threshold"]) == (FORMATS[commit], model.card.threshold)
     assert now.score.tolist() == pytest.approx(then.score.tolist(), abs=1e-4)
