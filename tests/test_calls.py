@@ -72,9 +72,10 @@ def quick_refusal(model, data):
     return result.message
 
 
-def test_a_small_file_of_a_huge_picture_is_refused_unread(model):
-    Image.new("1", (14_100, 14_100)).save(file := io.BytesIO(), "PNG")
-    assert "14100×14100 is over the limit of 51,000,000" in quick_refusal(model, file)
+@pytest.mark.parametrize(("size", "limit"), [((8000, 8000), "51,000,000"), ((1, 10**5), "65,535")])
+def test_a_small_file_of_a_huge_picture_is_refused_unread(model, size, limit):
+    Image.new("1", size).save(file := io.BytesIO(), "PNG")
+    assert f"{limit} pixels; scale it down" in quick_refusal(model, file)
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts"])

@@ -182,8 +182,8 @@ def find_faces(
         return [face]
     faces = list(known)
     for side, due in search_levels(image):
-        missed_so_far = _ZOOM * side / 8  # the size of a face that the level before could miss
-        wanted = due and all(missed_so_far > least * face.size for face in faces)
+        enough = 8 * least * max((face.size for face in faces), default=0)  # as a window's side
+        wanted = due and enough < _ZOOM * side  # or the level before was fine enough
         if not faces or (wanted and (limit is None or len(faces) < limit)):
-            faces = _add_faces(image, tiles(image, side), faces)
+            faces = _add_faces(image, tiles(image, max(side, enough)), faces)
     return sorted(faces, key=lambda face: -face.size)[:limit]
