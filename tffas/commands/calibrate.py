@@ -62,8 +62,10 @@ def _for_bpcer(live: pd.DataFrame, bpcer: float) -> tuple[float, float]:
     _rank(bpcer, live.score.count(), "BPCER", "live faces")
     if (refused := unjudged(live)).all():
         raise UserError(f"not calibrated: no live file gets a verdict; {live.message.max()}")
+    if (least := 100 * refused.mean()) > bpcer:
+        say(f"A BPCER of {bpcer:g}% is out of reach: {least:.3g}% of the live files get no verdict")
     scores = live.score.mask(refused, live.score[~refused].min())
-    return live_threshold(scores, bpcer), max(bpcer, 100 * refused.mean())
+    return live_threshold(scores, bpcer), max(bpcer, least)
 
 # %% ../../nbs/api/commands/calibrate.ipynb #cda4c119
 def _choose(samples: pd.DataFrame, bpcer: float | None, apcer: float | None) -> tuple[float, str]:

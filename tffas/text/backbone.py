@@ -61,7 +61,8 @@ def _download(repository: str) -> Path:
         ) from None
     except (OSError, TypeError, ValueError):
         raise UserError(
-            f"could not download CLIP. Copy the cache of a machine that has it to {HF_HUB_CACHE}; "
+            f"could not download CLIP to {HF_HUB_CACHE}. If that cannot be written, set HF_HOME to "
+            "a folder that can. Without a network, copy that cache from a machine that has it; "
             f"or copy {CONFIG} and {WEIGHTS} from huggingface.co/{repository} into a folder, "
             "and give that folder as `backbone`"
         ) from None
