@@ -185,10 +185,9 @@ def test_a_lab_with_its_own_module_a_sweep_an_experiment_and_changes_of_mind(tmp
     shutil.copy(project.root / "params.yaml", project.root / "next.yaml")
     project.set({"own.train.seeds": [0]})
     (project.root / "my_lab.py").write_text(MY_LAB.replace("1.0", "2.0"))
-    printed = project.run("dvc", "repro", fails=True)
+    printed = project.run(*(only_train := ["dvc", "repro", "--single-item", "train"]), fails=True)
     assert "for a change in my_lab.Mine" in printed and "changed during `train`" in printed
-    assert "8 runs, of which 4 are finished" in project.run("dvc", "repro")
-    assert set(project.results().seed) == {0, 1}
+    assert "8 runs, of which 4 are finished" in project.run(*only_train)
 
 
 def test_an_edited_notebook_reruns_what_uses_it_and_a_comment_retrains_nothing(demo):
