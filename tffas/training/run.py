@@ -37,8 +37,8 @@ def method_key(
     """The part of a key that all runs of a method share."""
     named = {name: value for name, value in recipe if isinstance(value, str | Path)}
     code = reached_code(kind, type(recipe), Trainer, fit, choices=tuple(map(str, named.values())))
-    parts = {"the class": class_path(kind), "the prompts": recipe.uses_prompts and prompts}
-    parts |= {f"`{name}`": value for name, value in recipe}
+    parts = {f"`{name}`": value for name, value in recipe}
+    parts |= {"the class": class_path(kind), "the prompts": recipe.uses_prompts and prompts}
     parts |= {f"`{name}`": (value, _files_named(value)) for name, value in named.items()}
     return {name: fingerprint(value) for name, value in parts.items()} | code
 
