@@ -22,17 +22,11 @@ from ..data.portraits import orl_portrait
 from ..data.simulate import simulate
 
 # %% ../../nbs/api/bench/frames.ipynb #7ae6ffbb
-def _picture(people: int, size: tuple[int, int]) -> Pixels:
-    row = np.hstack([simulate(orl_portrait(1 + n), "phone/live/0", 1) for n in range(people)])
-    return np.asarray(ImageOps.pad(Image.fromarray(row), size))
-
-
 def clip(people: int, size: tuple[int, int], length: int) -> Iterator[Pixels]:
     """BGR frames, as OpenCV gives them."""
-    picture, random = (
-        np.ascontiguousarray(_picture(people, size)[..., ::-1]),
-        np.random.default_rng(0),
-    )
+    row = np.hstack([simulate(orl_portrait(1 + n), "phone/live/0", 1) for n in range(people)])
+    picture = cv2.cvtColor(np.asarray(ImageOps.pad(Image.fromarray(row), size)), cv2.COLOR_RGB2BGR)
+    random = np.random.default_rng(0)
     for number in range(length):
         moved = np.roll(picture, round(size[0] / 50 * np.sin(number / 8)), axis=1)
         yield np.asarray(cv2.add(moved, random.integers(0, 6, moved.shape, np.uint8)))
@@ -65,11 +59,6 @@ def time_frames(
     works["stream"] = lambda: list(model.stream(frames, "bgr", fps=30))
     for work in works.values():  # warms up
         work()
-    table = race(
-        {name: partial(_cpu_time, work, len(frames)) for name, work in works.items()}, rounds
-    )
-    return (
-        table.drop(columns="peak GB")
-        .assign(seconds=1000 * table.seconds)
-        .rename(columns={"seconds": "ms"})
-    )
+    timed = {name: partial(_cpu_time, work, len(frames)) for name, work in works.items()}
+    table = race(timed, rounds).drop(columns="peak GB")
+    return table.assign(seconds=1000 * table.seconds).rename(columns={"seconds": "ms"})

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Annotated
@@ -21,26 +21,17 @@ import typer
 from typer import Argument, Option
 
 from . import commands, frames
-from .measure import Cost, tffas
+from .measure import Cost, race, tffas
 from .step import Workload, follow_losses, time_steps, write_random_clip
 from ..commands.model import Model
-from ..core.device import Precision, best_device, uses_bf16
+from ..core.device import best_device, uses_bf16
 from ..core.errors import plain_errors
+from ..datasets.listing import media_files
 from ..text.backbone import write_tiny_clip
 
 # %% ../../nbs/api/bench/main.ipynb #81446313
 Table = tuple[str, pd.DataFrame]  # with its title
-
-
-class Part(StrEnum):
-    """The parts, each a method of `Bench`."""
-
-    step = "step"
-    loss = "loss"
-    train = "train"
-    predict = "predict"
-    frame = "frame"
-    scale = "scale"
+Part = StrEnum("Part", "step loss train predict frame scale")  # each a method of `Bench`
 
 # %% ../../nbs/api/bench/main.ipynb #b7e4fa15
 @dataclass(frozen=True)
@@ -50,9 +41,7 @@ class Bench:
     scratch: Path
     rounds: int
     domains: int
-    precision: Precision
     photos: int
-    given: Path | None
     tiny: bool
     rival: str | None
 
@@ -62,36 +51,27 @@ class Bench:
 
     @cached_property
     def workload(self) -> Workload:
-        return Workload(self.backbone, self.scratch / "store", self.domains, self.precision)
+        return Workload(self.backbone, self.scratch / "store", self.domains)
 
     @cached_property
     def data(self) -> Path:
-        return self.given or commands.write_photos(self.scratch / "photos", self.photos)
-
-    @property
-    def model(self) -> Path:
-        return self.scratch / "model"
+        return commands.write_photos(self.scratch / "photos", self.photos)
 
     @cached_property
     def exported(self) -> Path:
-        if self.tiny and not self.model.exists():
+        if self.tiny:
             self._train()
-        tffas(
-            "export",
-            self.model if self.tiny else "pretrained",
-            "--int8",
-            "--out",
-            self.scratch / "int8",
-        )
+        model = self.scratch / "model" if self.tiny else "pretrained"
+        tffas("export", model, "--int8", "--out", self.scratch / "int8")
         return self.scratch / "int8"
 
     def _train(self) -> Cost:
-        changes = commands.tiny_changes(self.backbone) if self.tiny else []
-        return commands.train_command(self.data, self.model, changes)
+        tiny = self.backbone if self.tiny else None
+        return commands.train_command(self.data, self.scratch / "model", tiny)
 
     def _race(self, name: str, command: Callable[[], Cost]) -> Table:
         table = commands.against_a_plain_pass(name, command, self.data, self.backbone, self.rounds)
-        return f"{len(commands.photos_in(self.data)):,} photos, on the CPU", table
+        return f"{self.photos:,} photos, on the CPU", table
 
     def step(self) -> Iterator[Table]:
         yield f"A step on {6 * self.domains} images", time_steps(self.workload, self.rounds)
@@ -104,7 +84,8 @@ class Bench:
 
     def predict(self) -> Iterator[Table]:
         yield self._race("tffas predict, int8", lambda: tffas("predict", self.exported, self.data))
-        yield "From a cold start", commands.cold_start(self.exported, self.data, self.rounds)
+        one = partial(tffas, "predict", self.exported, media_files(self.data)[0])
+        yield "From a cold start", race({"one photo": one}, self.rounds).iloc[:, :2]
 
     def frame(self) -> Iterator[Table]:
         model, rival = Model(self.exported), resolve_name(self.rival) if self.rival else None
@@ -122,9 +103,7 @@ def main(
     parts: Annotated[list[Part] | None, Argument(help="Which to run.")] = None,
     rounds: Annotated[int, Option(min=1, help="Turns of each contender.")] = 5,
     domains: Annotated[int | None, Option(min=1, help="6 images each; 3 on a GPU, or 1.")] = None,
-    precision: Annotated[Precision, Option(help="Of our step.")] = "auto",
     photos: Annotated[int, Option(min=64, help="How many to generate.")] = 1000,
-    data: Annotated[Path | None, Option(help="A labelled folder to use in their place.")] = None,
     rival: Annotated[str | None, Option(help="Dotted path of a function of a BGR frame.")] = None,
     tiny: Annotated[bool, Option("--tiny", help="Tiny models, to try the benchmark.")] = False,
 ) -> None:
@@ -132,11 +111,11 @@ def main(
     device = best_device()
     on_gpu = device.type == "cuda"
     machine = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"
-    print(f"{machine}; PyTorch {torch.__version__}; bf16: {uses_bf16(device, precision)}")
+    print(f"{machine}; PyTorch {torch.__version__}; bf16: {uses_bf16(device, 'auto')}")
     usual = [Part.step, Part.loss] if on_gpu else [Part.step, Part.train, Part.predict, Part.frame]
     with tempfile.TemporaryDirectory(prefix="tffas-") as scratch:
         domains = domains or (3 if on_gpu else 1)
-        bench = Bench(Path(scratch), rounds, domains, precision, photos, data, tiny, rival)
+        bench = Bench(Path(scratch), rounds, domains, photos, tiny, rival)
         for part in parts or usual:
             for title, table in getattr(bench, part)():
                 print(f"\n{title}\n{table.to_string(float_format='{:.3f}'.format)}", flush=True)

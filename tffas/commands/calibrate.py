@@ -154,14 +154,10 @@ def labelled_files(data: Path, plain_is_live: bool, live_label: str | None) -> p
     return samples[["path", "label"]]
 
 # %% ../../nbs/api/commands/calibrate.ipynb #e0a3ff98
-def _is_crowded(table: pd.DataFrame) -> pd.Series:
-    return (table.faces > 1) & (table.label != "live")
-
-
 def _unseen(table: pd.DataFrame, card: Card) -> pd.DataFrame:
     """The files that the model was not trained on; all of them if those are of no use."""
-    reasons = table.message.replace("", "no face").mask(_is_crowded(table), "several faces")
-    unusable = table.score.isna() | _is_crowded(table)
+    reasons = table.message.replace("", "no face").mask(table.crowded, "several faces")
+    unusable = table.score.isna() | table.crowded
     trained = pd.Series(has_seen(card, "trained", table.file), table.index)
     if (trained | unusable).all():
         trained[:] = False
@@ -173,11 +169,11 @@ def _unseen(table: pd.DataFrame, card: Card) -> pd.DataFrame:
 
 
 def _calibrated(card: Card, table: pd.DataFrame, bpcer: float | None, apcer: float | None) -> Card:
-    known = table.score.notna() & ~_is_crowded(table)
+    known = table.score.notna() & ~table.crowded
     live = (table.label[known] == "live").to_numpy()
     limits = widened(card.quality, table.loc[known, list(MEASURES)].to_numpy(float), live)
     table = decided_again(table, 0, limits)  # what is not live at 0 is live at no threshold
-    threshold, how = _choose(table[~_is_crowded(table)], bpcer, apcer)
+    threshold, how = _choose(table[~table.crowded], bpcer, apcer)
     _refuse_harm(card, table[known], threshold)
     if len(attacks := table.score[known][~live]) >= FEWEST:
         card = card.changed(attack_scores=score_marks(attacks))

@@ -30,11 +30,8 @@ def _notes(table: pd.DataFrame, card: Card, seen: dict[str, int]) -> list[str]:
     notes += card.error_rates.get("notes", [])
     if card.threshold is None:
         notes.append(f"There are no verdicts. The threshold is {card.threshold_from}")
-    crowded = table[(table.faces > 1) & (table.label != "live")]
-    if len(crowded):
-        notes.append(
-            f"Attacks with several faces count by the largest: {some_of(list(crowded.path), 3)}"
-        )
+    if crowded := list(table.path[table.crowded]):
+        notes.append(f"Attacks with several faces count by the largest: {some_of(crowded, 3)}")
     for status, own in table[unjudged(table)].groupby("status"):
         notes.append(f"{len(own):,} are rejected as {status}: {some_of(list(own.path), 3)}")
     return notes

@@ -43,6 +43,7 @@ def scored_samples(card: Card, score: Scorer, samples: pd.DataFrame) -> pd.DataF
     refuse_double_labels(table, "file")
     if copies := table.duplicated("file").sum():
         say(f"{copies:,} files are copies of others, and are not counted")
+    table["crowded"] = (table.faces > 1) & (table.label != "live")  # which face is the attack?
     return table.drop_duplicates("file").astype({"score": float})
 
 # %% ../../nbs/api/commands/labelled.ipynb #3dad57e2

@@ -80,10 +80,8 @@ def _find_header(lines: TextIO, required: Sequence[str]) -> tuple[int, str]:
 
 def _rows(text: str, required: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
     """The header and each row under it that is not empty, with the line where it starts."""
-    lines, number = (
-        io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8"),
-        1,
-    )  # StringIO takes 4 times
+    lines = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8")  # a quarter of StringIO's memory
+    number = 1
     try:
         first, separator = _find_header(lines, required)
         lines.seek(0)

@@ -7,18 +7,17 @@ __all__ = ['FLAT', 'DepthSettings', 'read_depth', 'label_depth', 'depth']
 
 # %% ../../nbs/api/data/depth.ipynb #fbfb690e
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from joblib import cpu_count
 
 from ..core.errors import UserError, say
 from ..core.fingerprint import code_fingerprint, file_fingerprint, fingerprint
 from ..core.settings import Profile, Settings
 from ..core.sheets import load_table, write_table
 from ..core.store import ArrayStore
+from ..core.threads import in_order
 from .crops import CropStore, resized
 from .face_models import Floats
 from .media import read_image
@@ -70,8 +69,7 @@ def read_depth(
 def _keep(ids: list[str], make: Callable[[str], Floats], store: Path) -> list[str]:
     """Make the maps that the store lacks. Give the ids back, emptied where that failed."""
     maps = ArrayStore(store / "depth")
-    with ThreadPoolExecutor(cpu_count()) as pool:
-        maps.fill(ids, lambda some: np.stack(list(pool.map(make, some))), title="depth", batch=256)
+    maps.fill(ids, lambda some: np.stack(list(in_order(make, some))), title="depth", batch=256)
     return ["" if np.isnan(maps.take([name])).any() else name for name in ids]
 
 

@@ -66,26 +66,13 @@ def _wcs_entries(root: Path, listing: Listing, folder: str, side: str) -> Iterat
         for role in ("train", "test", "shot")
     )
     for line in source | target | shots:
-        role = (
-            "target"
-            if line not in source
-            else "both"
-            if line in target or line in shots
-            else "source"
-        )
+        tested = line in target or line in shots
+        role = "target" if line not in source else "both" if tested else "source"
         extra = {"role": role, "shot": f"{shots[line]:03}" if line in shots else ""}
         recording = f"{folder}/{tail(line, 1).rpartition('_')[0]}"
         label, split = "live" if side == "real" else "attack", line.split("/")[1]
-        yield Entry(
-            line,
-            label,
-            recording,
-            split,
-            WCS[folder],
-            few_shot=line in shots,
-            cropped=True,
-            extra=extra,
-        )
+        about = line, label, recording, split, WCS[folder]
+        yield Entry(*about, few_shot=line in shots, cropped=True, extra=extra)
 
 
 def read_wcs(root: Path, listing: Listing, name: str) -> Dataset:

@@ -37,13 +37,8 @@ def casia_videos(root: Path, listing: Listing) -> Iterator[Entry]:
             label = {"": "live", "replay": "replay"}.get(attack, "print")
             for stem, camera in zip(stems[attack].split(), ["normal", "low", "high"], strict=True):
                 name = f"{split}_release/{person}/{stem}.avi"
-                yield Entry(
-                    name,
-                    label,
-                    f"{split}-{person}",
-                    split,
-                    extra={"attack": attack, "camera": camera},
-                )
+                extra = {"attack": attack, "camera": camera}
+                yield Entry(name, label, f"{split}-{person}", split, extra=extra)
 
 # %% ../../nbs/api/datasets/official.ipynb #7faa55ff
 def replay_videos(root: Path, listing: Listing) -> Iterator[Entry]:

@@ -114,9 +114,8 @@ READS_FILES = ("paraphrase", "caption", "depth")
 
 def _given_files(profile: Profile, stage: str) -> Iterator[Path]:
     section = profile.values().get(stage) or {}
-    if (name := section.get("file") or section.get("maps")) and section.get(
-        "source", "file"
-    ) == "file":
+    name = section.get("file") or section.get("maps")
+    if name and section.get("source", "file") == "file":
         yield profile.root / Path(name).expanduser()
     if (name := section.get("model")) and (profile.root / str(name)).is_dir():
         yield profile.root / str(name)

@@ -20,9 +20,8 @@ def _winners(runs: pd.DataFrame, outputs: Path) -> pd.Series:
     means = (
         pd.DataFrame(errors, runs.index).groupby([runs.protocol, runs.method], sort=False).mean()
     )
-    best = (
-        means.sort_values(["eer", "loss"], kind="stable").reset_index().drop_duplicates("protocol")
-    )
+    ranked = means.sort_values(["eer", "loss"], kind="stable").reset_index()
+    best = ranked.drop_duplicates("protocol")
     return runs.method == runs.protocol.map(best.set_index("protocol").method)
 
 # %% ../../nbs/api/pipeline/sweeps.ipynb #eaaa6561
@@ -38,11 +37,8 @@ def with_sweeps(
         own = own.assign(**values.loc[own.method].set_axis(own.index))
         winners = own[_winners(own, outputs)].assign(method=method)
         runs = pd.concat([runs.drop(index=own.index), own, winners], ignore_index=True).fillna("")
-        columns = (
-            cells[cells.method == method]
-            .drop_duplicates("protocol")
-            .assign(paper="", table="", about="")
-        )
+        columns = cells[cells.method == method].drop_duplicates("protocol")
+        columns = columns.assign(paper="", table="", about="")
         columns = columns.assign(
             experiment=f"{method}@", title=f"The sweep of {method}", column=columns.protocol
         )

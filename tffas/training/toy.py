@@ -31,19 +31,11 @@ def toy_faces(store: Path, domains: Sequence[str] = "abc", people: int = 4) -> p
         crop, name = CropStore(store).add(pixels), f"{domain}/{person}/{take}"
         room = f"The room is {random.choice(['dim', 'bright'])}."
         person_text = f"The person looks {random.choice(['young', 'old'])}."
-        rows.append(
-            {
-                "sample": name,
-                "path": name,
-                "face": crop,
-                "file": crop,
-                "domain": domain,
-                "label": label,
-            }
-            | {"subject": f"{domain}/{person}", "aligned": crop, "wide": crop, "tight": crop}
-            | {"content_environment": room, "content_face": person_text}
-            | {"content_all": f"{room} {person_text}"}
-        )
+        row = {"sample": name, "path": name, "subject": f"{domain}/{person}"}
+        row |= {"domain": domain, "label": label}
+        row |= dict.fromkeys(["face", "file", "aligned", "wide", "tight"], crop)
+        row |= {"content_environment": room, "content_face": person_text}
+        rows.append(row | {"content_all": f"{room} {person_text}"})
     unknown = dict.fromkeys(["split", "simulation", "depth", "reader"], "")
     return pd.DataFrame(rows).assign(
         **unknown, **dict(Quality(colour=0)), kind="image", pick="any", trains=True, few_shot=False
