@@ -35,7 +35,7 @@ from .grid import Grid
 from .train import DATA_STAMP, data_stamp
 from ..text.paraphrase import ParaphraseSettings
 from ..text.prompts import load_prompts
-from ..training.loop import Trainer, scoring_batch
+from ..training.loop import Trainer, score_faces, scoring_batch
 from ..training.protocols import roles, shared_people
 from ..training.splits import frames_for
 from ..training.toy import toy_faces
@@ -62,7 +62,7 @@ def time_method(
         scored = faces.sample(scoring_batch(trainer.device), replace=True, random_state=0)
         for _ in range(2):
             began = time.perf_counter()
-            trainer.score(scored, recipe.precision)
+            score_faces(trainer.method.eval(), trainer.inputs, scored, recipe.precision)
         return (clock[-1] - clock[1]) / steps, (time.perf_counter() - began) / len(scored)
 
 # %% ../../nbs/api/pipeline/plan.ipynb #49c8f06f
