@@ -9,6 +9,7 @@ __all__ = ['DatasetEntry', 'ScanSettings', 'scan']
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import pandas as pd
 from pydantic import Field, PositiveInt
@@ -18,6 +19,7 @@ from ..core.files import write_json
 from ..core.settings import Profile, Settings
 from ..core.sheets import write_table
 from .portraits import orl_folder
+from ..datasets.ablation import read_ablation
 from ..datasets.listed import WCS
 from ..datasets.readers import read_dataset, shortfall, summary
 from ..datasets.samples import AbsentDataset, Dataset
@@ -38,6 +40,7 @@ class ScanSettings(Settings):
     datasets: dict[str, Path | DatasetEntry] = Field(default_factory=dict)
     live_label: str | None = None  # which label means live, where labels are numbers
     portraits: str | None = None  # "orl", or a folder of live portraits, for simulated domains
+    frames: Literal["demo", "ablation"] = "demo"  # which ones are simulated from the portraits
     people: PositiveInt | None = None  # of the portraits, use only so many people
     photos: PositiveInt | None = None  # and so many photos of each
     celeba_subset: PositiveInt = 40_000  # live, and as many attack, images of its train split
@@ -63,7 +66,8 @@ def _readers(settings: ScanSettings, root: Path) -> dict[str, Callable[[], Datas
         if "portraits" in readers:
             raise UserError("params.yaml: the name 'portraits' is taken; rename that dataset")
         folder = orl_folder() if chosen == "orl" else root / Path(chosen).expanduser()
-        readers["portraits"] = partial(read_portraits, folder, settings.people, settings.photos)
+        read = read_ablation if settings.frames == "ablation" else read_portraits
+        readers["portraits"] = partial(read, folder, settings.people, settings.photos)
     return readers
 
 

@@ -17,6 +17,7 @@ from ..core.errors import UserError
 from ..core.fingerprint import fingerprint
 from .faces import find_faces
 from ..simulator.camera import CAMERAS, photograph, random_camera
+from ..simulator.content import CONTENTS, WARMTH, in_light, with_hat
 from ..simulator.everyday import everyday
 from ..simulator.paint import Picture
 from ..simulator.recapture import draw_pose, recapture, warp, wear_cutout
@@ -68,13 +69,16 @@ def simulate(
 ) -> Picture:
     """The frame that a camera would record of the person, or of their picture held up to it."""
     cameras, media = "|".join([*CAMERAS, "random"]), "live|print|replay|mask"
-    if not (parts := re.fullmatch(rf"({cameras})/({media})/\d+", simulation)):
+    pattern = rf"({cameras})/({media})/\d+(?:/(?:{'|'.join(CONTENTS)}))*"
+    if not re.fullmatch(pattern, simulation):
         raise UserError(f"simulation '{simulation}' is not <{cameras}>/<{media}>/<number>")
-    name, medium = parts.groups()
+    name, medium, _, *contents = simulation.split("/")
     rng = np.random.default_rng(int(fingerprint(simulation, int(seed)), 16))
     drawn = image.shape[:2] == HEAD_SHOT and not np.ptp(image, axis=2).any()
     scene = stage_head(image[..., 0].copy(), rng) if drawn else photo_scene(image)
-    scene = _presented(scene, medium, drawn, rng)
+    scene = _presented(with_hat(scene, rng) if "hat" in contents else scene, medium, drawn, rng)
+    for light in filter(WARMTH.__contains__, contents):
+        scene = in_light(scene, light, rng)
     return (
         photograph(scene, CAMERAS[name], rng) if name in CAMERAS else _any_frame(scene, medium, rng)
     )
