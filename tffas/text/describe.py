@@ -22,7 +22,9 @@ from .captions import INSTRUCTION
 from .chat import continuations, load_pretrained
 
 # %% ../../nbs/api/text/describe.ipynb #2c071930
-def captioner(model: str, max_new_tokens: int) -> Callable[[Sequence[Path]], list[str]]:
+def captioner(
+    model: str, max_new_tokens: int, question: str = INSTRUCTION
+) -> Callable[[Sequence[Path]], list[str]]:
     """A function from image files to captions, each on one line, without double quotes."""
     from transformers import AutoModelForImageTextToText
 
@@ -34,7 +36,7 @@ def captioner(model: str, max_new_tokens: int) -> Callable[[Sequence[Path]], lis
     def chat(path: Path) -> list[dict[str, object]]:
         with Image.open(path) as image:
             picture = {"type": "image", "image": image.convert("RGB")}
-        return [{"role": "user", "content": [picture, {"type": "text", "text": INSTRUCTION}]}]
+        return [{"role": "user", "content": [picture, {"type": "text", "text": question}]}]
 
     def caption(paths: Sequence[Path]) -> list[str]:
         inputs = processor.apply_chat_template(
@@ -76,9 +78,9 @@ def _read_rows(file: Path) -> list[list[str]]:
 _PAPERS_INSTRUCTION = "0dc268332212495e0f8a"  # its fingerprint
 
 
-def author_of(model: str) -> str:
+def author_of(model: str, question: str) -> str:
     """What the `model` column holds: the model, and a mark if it was asked something else."""
-    asked = fingerprint(INSTRUCTION)
+    asked = fingerprint(question)
     return model if asked == _PAPERS_INSTRUCTION else f"{model}#{asked}"
 
 
@@ -88,15 +90,16 @@ def describe(
     file: Path,  # where captions are kept
     batch: int = 8,  # at most
     max_new_tokens: int = 200,  # for new captions; those in the file stay as they are
+    question: str = INSTRUCTION,
 ) -> dict[str, str]:
     """The model's caption of each face."""
-    rows, author = _read_rows(file), author_of(model)
+    rows, author = _read_rows(file), author_of(model, question)
     known = {face: caption for face, by, caption in rows if by == author}
     missing = [face for face in faces if face not in known]
     if missing:
         from accelerate.utils import find_executable_batch_size
 
-        caption = captioner(model, max_new_tokens)
+        caption = captioner(model, max_new_tokens, question)
         with atomic(file) as draft:
             _append(draft, [_COLUMNS, *([" ".join(cell.splitlines()) for cell in r] for r in rows)])
 
