@@ -126,13 +126,11 @@ def test_a_backbone_read_at_another_layer_gets_its_own_features(stems, tmp_path)
 
 
 def test_another_instruction_gets_new_captions_and_keeps_the_old(tmp_path, monkeypatch):
-    def captioner(model, tokens):
-        return lambda paths: [f"Asked: {describing.INSTRUCTION}"] * len(paths)
+    def captioner(model, tokens, question):
+        return lambda paths: [f"Asked: {question}"] * len(paths)
 
     file, faces = tmp_path / "captions.csv", {"a": Path("a.png")}
     file.write_text("face,model,caption\na,llava,A calm man.\n")
     monkeypatch.setattr(describing, "captioner", captioner)
-    with monkeypatch.context() as patch:
-        patch.setattr(describing, "INSTRUCTION", "What is this?")
-        assert describing.describe(faces, "llava", file) == {"a": "Asked: What is this?"}
+    assert describing.describe(faces, "llava", file, question="Who?") == {"a": "Asked: Who?"}
     assert describing.describe(faces, "llava", file) == {"a": "A calm man."}

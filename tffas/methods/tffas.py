@@ -36,12 +36,14 @@ class TfFasRecipe(SimClrRecipe):
 
     decoupler: Decoupler | Literal["none"] = "orthogonal"
     elements: Literal["all", "environment", "face"] = "all"  # which sentences of a caption
+    captions: str = ""  # the name of a set under `caption.others`, in place of the main one
     decoupling_weight: NonNegativeFloat = 1.0
     estimator_learning_rate: PositiveFloat = 1e-3  # of CLUB and MINE, which start from nothing
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return () if self.decoupler == "none" else (f"content_{self.elements}",)
+        column = f"content_{self.elements}_{self.captions}".rstrip("_")
+        return () if self.decoupler == "none" else (column,)
 
     @property
     def uses_prompts(self) -> bool:

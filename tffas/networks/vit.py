@@ -57,7 +57,19 @@ class Attention(nn.Module):
         self.in_proj_bias = nn.Parameter(torch.zeros(3 * width))
         self.out_proj = nn.Linear(width, width)
 
+    def of_first(self, tokens: Tensor) -> Tensor:
+        """What the first token alone gathers, (N, 1, width)."""
+        q_weight, k_weight, v_weight = self.in_proj_weight.unflatten(0, (3, self.heads, -1))
+        q_bias, _, v_bias = self.in_proj_bias.unflatten(0, (3, self.heads, -1))
+        q = torch.einsum("nw,hdw->nhd", tokens[:, 0], q_weight) + q_bias
+        asked = torch.einsum("nhd,hdw->nhw", q / q.shape[2] ** 0.5, k_weight)
+        gathered = (asked @ tokens.mT).softmax(dim=2) @ tokens  # (N, heads, width)
+        mixed = torch.einsum("nhw,hdw->nhd", gathered, v_weight) + v_bias
+        return linear(mixed.flatten(1)[:, None], self.out_proj.weight, self.out_proj.bias)
+
     def forward(self, tokens: Tensor, queries: int | None) -> Tensor:
+        if queries == 1 and not torch.compiler.is_compiling():  # an export keeps plain products
+            return self.of_first(tokens)
         projected = product(tokens, self.in_proj_weight, self.in_proj_bias)
         q, k, v = projected.unflatten(2, (3, self.heads, -1)).unbind(2)  # each (N, T, heads, d)
         q, k, v = (part.transpose(1, 2) for part in (q[:, :queries], k, v))
