@@ -116,11 +116,13 @@ stages:
     deps:
       - nbs/stages/evaluate.ipynb
       - tffas/core
+      - tffas/simulator
       - tffas/evaluation
       - tffas/pipeline/evaluate.py
       - tffas/pipeline/stage.py
       - outputs/${profile}/scan.json
       - outputs/${profile}/faces.csv
+      - outputs/${profile}/captions.csv
       - outputs/${profile}/runs.csv
       - outputs/${profile}/cells.csv
     outs:

@@ -1,5 +1,5 @@
-# The profile that `dvc repro` runs: demo, own, paper or benchmarks. Each section is read by the stage of its
-# name. nbs/guide/settings.ipynb lists every key. Use no YAML anchors: `dvc exp run -S` misses them.
+# The profile that `dvc repro` runs: demo, ablation, own, paper or benchmarks. Each section is read by the stage
+# of its name. nbs/guide/settings.ipynb lists every key. Use no YAML anchors: `dvc exp run -S` misses them.
 profile: demo
 
 # Real portraits, with attacks simulated under four simulated cameras. Needs no data.
@@ -28,8 +28,13 @@ demo:
     protocols: {}  # none named: each domain is left out in turn
     experiments: {}
     methods:
-      tffas: {class: tffas.methods.tffas.TfFas, recipe: compact, learning_rate: 3.0e-5}
-      clip: {class: tffas.methods.clip.Clip, recipe: compact, learning_rate: 3.0e-5}
+      tffas: {class: tffas.methods.tffas.TfFas, recipe: small, learning_rate: 5.0e-5}
+      clip: {like: tffas, prompts: coarse, decoupler: none, about: "The paper's baseline: CLIP with two prompts, without FCEM and CEDM."}
+      frozen-head:
+        class: tffas.methods.tffas.TfFas
+        recipe: compact
+        learning_rate: 3.0e-5
+        about: A new head on the middle blocks of a frozen CLIP. It has the losses of TF-FAS, but is not that method.
       ensemble:
         class: tffas.methods.ensemble.Ensemble
         recipe: compact
@@ -38,6 +43,209 @@ demo:
         steps: 60
       zero-shot: {class: tffas.methods.clip.Clip, recipe: zero_shot, about: CLIP with no training at all.}
       colour: {class: tffas.methods.colour.Colour, recipe: compact}
+
+# What each part of the two papers does, on simulated cameras. Needs no data and no GPU.
+ablation:
+  scan:
+    portraits: orl
+    frames: ablation
+  prepare:
+    crops: [aligned, wide]
+    frames: [spread]
+  caption:
+    source: model
+    model: HuggingFaceTB/SmolVLM-256M-Instruct
+    file: captions/ablation.csv  # model-written and committed; `make captions` writes it anew
+    batch: 32
+    max_new_tokens: 100
+    others:
+      exact: {source: simulator}
+      pointed:
+        questions: ["What colour is the light?", "What is the person wearing on the head?"]
+        max_new_tokens: 12
+  paraphrase:
+    source: bank
+  depth:
+    maps: null
+  plan:
+    timed_steps: 0
+  cluster:
+    address: null
+    gpus_per_run: 0
+    cpus_per_run: 1
+  train:
+    seeds: [0, 1, 2]
+    holdout: 0.2
+    keep_weights: {methods: [], seeds: [0]}
+    methods:
+      tffas: {class: tffas.methods.tffas.TfFas, recipe: small, learning_rate: 5.0e-5}
+      # TF-FAS without CEDM, then with less and less of FCEM
+      fcem: {like: tffas, decoupler: none}
+      filter: {like: fcem, adaptive_weights: false}
+      augment: {like: filter, kept_prompts: 1.0}
+      coop: {like: fcem, prompts: coop}
+      fine: {like: fcem, prompts: fine}
+      coarse: {like: fcem, prompts: coarse}
+      # other forms of CEDM
+      club: {like: tffas, decoupler: club}
+      mine: {like: tffas, decoupler: mine}
+      contrast: {like: tffas, decoupler: contrast}
+      environment: {like: tffas, elements: environment}
+      face: {like: tffas, elements: face}
+      tffas-exact: {like: tffas, captions: exact}
+      # our decoupler, which is not in the paper
+      swap: {like: tffas, decoupler: swap}
+      swap-pointed: {like: swap, captions: pointed}
+      swap-exact: {like: swap, captions: exact}
+      # the ensemble's three ablations, and our two
+      ensemble:
+        class: tffas.methods.ensemble.Ensemble
+        recipe: compact
+        learning_rate: 5.0e-4
+        image_size: 96
+        steps: 60
+        score_every: 60
+      no-depth: {like: ensemble, depth_weight: 0.0}
+      no-context: {like: ensemble, context_block: false}
+      no-dropblock: {like: ensemble, drop_block: 0.0}
+      single-expert: {like: ensemble, experts: single}
+      uniform-gate: {like: ensemble, gate: uniform}
+    protocols:
+      webcam-phone: {sources: [webcam], target: phone, train: {split: train}, test: {split: test}}
+      webcam-kiosk: {sources: [webcam], target: kiosk, train: {split: train}, test: {split: test}}
+      webcam-laptop: {sources: [webcam], target: laptop, train: {split: train}, test: {split: test}}
+      both-kiosk: {sources: [webcam, phone], target: kiosk, train: {split: train}, test: {split: test}}
+      both-laptop: {sources: [webcam, phone], target: laptop, train: {split: train}, test: {split: test}}
+      hat-strong-kept: {sources: [hat], target: hat, train: {split: train, strong_tie: in}, test: {split: test, tie: kept}}
+      hat-strong-reversed: {sources: [hat], target: hat, train: {split: train, strong_tie: in}, test: {split: test, tie: reversed}}
+      hat-weak-kept: {sources: [hat], target: hat, train: {split: train, weak_tie: in}, test: {split: test, tie: kept}}
+      hat-weak-reversed: {sources: [hat], target: hat, train: {split: train, weak_tie: in}, test: {split: test, tie: reversed}}
+      hat-untied-kept: {sources: [hat], target: hat, train: {split: train, no_tie: in}, test: {split: test, tie: kept}}
+      hat-untied-reversed: {sources: [hat], target: hat, train: {split: train, no_tie: in}, test: {split: test, tie: reversed}}
+      light-strong-kept: {sources: [light], target: light, train: {split: train, strong_tie: in}, test: {split: test, tie: kept}}
+      light-strong-reversed: {sources: [light], target: light, train: {split: train, strong_tie: in}, test: {split: test, tie: reversed}}
+      light-weak-kept: {sources: [light], target: light, train: {split: train, weak_tie: in}, test: {split: test, tie: kept}}
+      light-weak-reversed: {sources: [light], target: light, train: {split: train, weak_tie: in}, test: {split: test, tie: reversed}}
+      light-untied-kept: {sources: [light], target: light, train: {split: train, no_tie: in}, test: {split: test, tie: kept}}
+      light-untied-reversed: {sources: [light], target: light, train: {split: train, no_tie: in}, test: {split: test, tie: reversed}}
+    experiments:
+      table3:
+        title: The two modules
+        protocols: [webcam-phone, webcam-kiosk, webcam-laptop]
+        rows:
+          baseline: coarse
+          FCEM: fcem
+          FCEM + CEDM: tffas
+          FCEM + swap (ours): swap
+      table4:
+        title: Making and mixing the class prompts
+        protocols: [webcam-phone, webcam-kiosk, webcam-laptop]
+        rows:
+          coarse: coarse
+          fine: fine
+          CoOp: coop
+          augment: augment
+          filter: filter
+          adaptive: fcem
+      table5:
+        title: Decoupling losses
+        protocols: [webcam-phone, webcam-kiosk, webcam-laptop]
+        rows:
+          none: fcem
+          CLUB: club
+          MINE: mine
+          contrast: contrast
+          orthogonal: tffas
+      table6:
+        title: What the captions describe
+        protocols: [webcam-phone, webcam-kiosk, webcam-laptop]
+        rows:
+          none: fcem
+          environment: environment
+          face: face
+          all: tffas
+      ensemble:
+        title: The ensemble's parts
+        protocols: [both-kiosk, both-laptop]
+        rows:
+          ensemble: ensemble
+          without depth: no-depth
+          without GCBlock: no-context
+          without DropBlock: no-dropblock
+          single expert: single-expert
+          uniform gate: uniform-gate
+      hat-strong:
+        title: A hat tied to the class in 95% of the training frames
+        protocols: [hat-strong-kept, hat-strong-reversed]
+        summary: worst
+        metrics: [eer_last, probe, captions_right]
+        rows:
+          no decoupler: fcem
+          CEDM: tffas
+          CEDM, exact captions: tffas-exact
+          swap (ours): swap
+          swap, pointed questions: swap-pointed
+          swap, exact captions: swap-exact
+      hat-weak:
+        title: A hat tied to the class in 80% of the training frames
+        protocols: [hat-weak-kept, hat-weak-reversed]
+        summary: worst
+        metrics: [eer_last, probe, captions_right]
+        rows:
+          no decoupler: fcem
+          CEDM: tffas
+          CEDM, exact captions: tffas-exact
+          swap (ours): swap
+          swap, pointed questions: swap-pointed
+          swap, exact captions: swap-exact
+      hat-untied:
+        title: A hat with no tie in training
+        protocols: [hat-untied-kept, hat-untied-reversed]
+        summary: worst
+        metrics: [eer_last, probe, captions_right]
+        rows:
+          no decoupler: fcem
+          CEDM: tffas
+          CEDM, exact captions: tffas-exact
+          swap (ours): swap
+          swap, pointed questions: swap-pointed
+          swap, exact captions: swap-exact
+      light-strong:
+        title: Light tied to the class in 95% of the training frames
+        protocols: [light-strong-kept, light-strong-reversed]
+        summary: worst
+        metrics: [eer_last, probe, captions_right]
+        rows:
+          no decoupler: fcem
+          CEDM: tffas
+          CEDM, exact captions: tffas-exact
+          swap (ours): swap
+          swap, pointed questions: swap-pointed
+          swap, exact captions: swap-exact
+      light-weak:
+        title: Light tied to the class in 80% of the training frames
+        protocols: [light-weak-kept, light-weak-reversed]
+        summary: worst
+        metrics: [eer_last, probe, captions_right]
+        rows:
+          no decoupler: fcem
+          CEDM: tffas
+          CEDM, exact captions: tffas-exact
+          swap (ours): swap
+          swap, pointed questions: swap-pointed
+          swap, exact captions: swap-exact
+      light-untied:
+        title: Light with no tie in training
+        protocols: [light-untied-kept, light-untied-reversed]
+        summary: worst
+        metrics: [eer_last, probe, captions_right]
+        rows:
+          no decoupler: fcem
+          CEDM: tffas
+          CEDM, exact captions: tffas-exact
+          swap (ours): swap
+          swap, pointed questions: swap-pointed
+          swap, exact captions: swap-exact
 
 # Your photos and videos under data/own.
 own:
@@ -65,8 +273,13 @@ own:
     protocols: {}  # none named: each domain is left out in turn
     experiments: {}
     methods:
-      tffas: {class: tffas.methods.tffas.TfFas, recipe: compact, learning_rate: 3.0e-5}
-      clip: {class: tffas.methods.clip.Clip, recipe: compact, learning_rate: 3.0e-5}
+      tffas: {class: tffas.methods.tffas.TfFas, recipe: small, learning_rate: 5.0e-5}
+      clip: {like: tffas, prompts: coarse, decoupler: none, about: "The paper's baseline: CLIP with two prompts, without FCEM and CEDM."}
+      frozen-head:
+        class: tffas.methods.tffas.TfFas
+        recipe: compact
+        learning_rate: 3.0e-5
+        about: A new head on the middle blocks of a frozen CLIP. It has the losses of TF-FAS, but is not that method.
       ensemble: {class: tffas.methods.ensemble.Ensemble, recipe: compact, learning_rate: 5.0e-4}
       colour: {class: tffas.methods.colour.Colour, recipe: compact}
 

@@ -173,19 +173,6 @@ def test_rows_that_share_a_folder_share_their_numbers(study):
     assert (list(results.method), results.auc.nunique()) == (["baseline", "007"], 1)
 
 
-def test_probes_become_columns_and_are_never_bold(tmp_path):
-    make_study(tmp_path, cells_of("3", ["one", "other"], ["C-I"]), simulated=True, seeds=1)
-    for run, accuracy in [("run0", 93.0), ("run1", 51.0)]:
-        record = read_json(path := tmp_path / "runs" / run / "run.json")
-        write_json(path, record | {"diagnostics": {"probe_room": accuracy, "gap": 1}})
-    results = evaluate(tmp_path)
-    assert results.probe_room.tolist() == [93, 51] and "gap" not in results
-    cells = Study(tmp_path).cells.assign(metrics="probe_room probe_hair")
-    table = main_table(Comparison(cells, Study(tmp_path).results, simulated=True))
-    assert table.rows[0] == ["Probe for room, accuracy", "one", "93.00", "93.00"]
-    assert table.rows[2][2] == "–" and not table.best
-
-
 def test_an_experiment_may_be_judged_by_its_worse_protocol(tmp_path):
     make_study(tmp_path, cells_of("3", ["one", "other"], ["C-I", "C-M"]), True, people=12)
     write_table(load_table(tmp_path / "cells.csv").assign(summary="worst"), tmp_path / "cells.csv")

@@ -15,7 +15,7 @@ from itertools import combinations
 import pandas as pd
 
 from .paired import FEWEST_PEOPLE, Drawn, combined, difference, drawn_errors
-from .study import MAIN_METRICS, PROBE
+from .study import MAIN_METRICS
 from tffas.evaluation.tables import (
     DASH,
     SIMULATED,
@@ -105,14 +105,12 @@ def main_table(experiment: Comparison) -> Table:
     """The experiment's metrics, by protocol."""
     rows, best = [], set[tuple[int, int]]()
     for metric in experiment.cells.metrics.iloc[0].split() or MAIN_METRICS:
-        probed = metric.removeprefix(PROBE).replace("_", " ")
-        title = TITLES.get(metric, f"Probe for {probed}, accuracy")
         for place, row in enumerate(experiment.rows):
             seeds = experiment.by_seed(row, metric)
             cells = [mean_and_spread(values) for _, values in seeds.items()]
             last = _worst(seeds, metric) if experiment.takes_worst else averaged(seeds)
-            rows.append(["" if place else title, row, *cells, last])
-        if experiment.is_sweep or metric.startswith(PROBE):
+            rows.append(["" if place else TITLES[metric], row, *cells, last])
+        if experiment.is_sweep or metric in ("probe", "captions_right"):
             continue
         among = range(len(rows) - len(experiment.rows), len(rows))
         for column in range(2, len(rows[0])):

@@ -134,6 +134,8 @@ TITLES = {
     "apcer": "APCER",
     "bpcer": "BPCER",
     "acer": "ACER",
+    "probe": "Content that a linear probe reads rightly",
+    "captions_right": "Captions that name the content rightly",
 }
 
 

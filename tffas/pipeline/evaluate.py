@@ -7,7 +7,6 @@ __all__ = ['method_means', 'evaluate']
 
 # %% ../../nbs/api/pipeline/evaluate.ipynb #e91c5aba
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,9 +15,10 @@ from tqdm import tqdm
 from ..core.errors import UserError
 from ..core.files import atomic, write_json
 from ..core.sheets import load_table, write_sheet, write_table
+from ..evaluation.content import content_measures
 from ..evaluation.metrics import roc
 from ..evaluation.runs import Judged, judge
-from ..evaluation.study import MAIN_METRICS, PROBE, Study
+from ..evaluation.study import MAIN_METRICS, Study
 
 # %% ../../nbs/api/pipeline/evaluate.ipynb #b08f1298
 def _roc_points(samples: pd.DataFrame) -> pd.DataFrame:
@@ -59,12 +59,6 @@ def _judge_folder(study: Study, folder: str) -> Judged:
         raise UserError(f"cannot evaluate {study.outputs / folder}: {error}") from None
 
 
-def _probes(record: dict[str, Any]) -> dict[str, float]:
-    """The diagnostics that become columns: numbers whose name starts with `probe_`."""
-    numbers = {name: x for name, x in record["diagnostics"].items() if isinstance(x, int | float)}
-    return {name: x for name, x in numbers.items() if name.startswith(PROBE)}
-
-
 def evaluate(
     outputs: Path,  # outputs/<profile>
 ) -> pd.DataFrame:  # one row for each method, protocol and seed
@@ -78,9 +72,10 @@ def evaluate(
             one = _judge_folder(study, folder)
             write_sheet(one.samples.assign(data=study.data), draft / "scores" / f"{run}.csv")
             write_table(one.curve.assign(data=study.data), draft / "curves" / f"{run}.csv")
-            numbers.append(one.numbers | _probes(study.records[folder]))
+            numbers.append(one.numbers)
         by_run = pd.DataFrame(numbers).assign(run=distinct.run.to_numpy(), data=study.data)
         results = study.runs.drop(columns="folder").merge(by_run, on="run")
+        results = results.join(content_measures(study), on="training")
         results = results[[*results.columns.drop(["run", "training"]), "run", "training"]]
         write_table(results, draft / "results.csv")
     write_json(outputs / "metrics.json", {study.data: method_means(results)})

@@ -22,7 +22,16 @@ from .protocols import Protocol, folds, leave_one_out
 # %% ../../nbs/api/training/config.ipynb #66f7b86f
 Name = Annotated[str, StringConstraints(pattern=r"^\w[\w+.-]*$")]
 Metric = Literal[
-    "hter", "eer_last", "eer_best_on_target", "auc", "tpr_at_fpr_1", "apcer", "bpcer", "acer"
+    "hter",
+    "eer_last",
+    "eer_best_on_target",
+    "auc",
+    "tpr_at_fpr_1",
+    "apcer",
+    "bpcer",
+    "acer",
+    "probe",
+    "captions_right",
 ]
 
 
@@ -41,6 +50,7 @@ class Experiment(Settings):
     table: str = ""
     protocols: tuple[Name, ...] = ()  # none means all
     metrics: tuple[Metric, ...] = ()  # of its main table; none means HTER, the EERs and the AUC
+    summary: Literal["mean", "worst"] = "mean"  # of a row's protocols
     rows: dict[str, Name | TableRow]  # by the row's label
 
 
@@ -121,6 +131,7 @@ class Cell:
     paper: str
     table: str
     metrics: str  # separated by spaces
+    summary: str
     row: str
     column: str
     method: str
@@ -162,7 +173,11 @@ def table_cells(settings: TrainSettings, samples: pd.DataFrame) -> list[Cell]:
                     used.changed(sources=(*used.sources, row.also)),
                 )
             metrics = " ".join(experiment.metrics)
-            cells.append(Cell(*heading, metrics, label, column, row.method, protocol, used))
+            cells.append(
+                Cell(
+                    *heading, metrics, experiment.summary, label, column, row.method, protocol, used
+                )
+            )
     return cells
 
 
