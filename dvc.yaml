@@ -116,6 +116,7 @@ stages:
     deps:
       - nbs/stages/evaluate.ipynb
       - tffas/core
+      - tffas/datasets
       - tffas/simulator
       - tffas/evaluation
       - tffas/pipeline/evaluate.py

@@ -111,23 +111,23 @@ ablation:
       single-expert: {like: ensemble, experts: single}
       uniform-gate: {like: ensemble, gate: uniform}
     protocols:
-      webcam-phone: {sources: [webcam], target: phone, train: {split: train}, test: {split: test}}
-      webcam-kiosk: {sources: [webcam], target: kiosk, train: {split: train}, test: {split: test}}
-      webcam-laptop: {sources: [webcam], target: laptop, train: {split: train}, test: {split: test}}
-      both-kiosk: {sources: [webcam, phone], target: kiosk, train: {split: train}, test: {split: test}}
-      both-laptop: {sources: [webcam, phone], target: laptop, train: {split: train}, test: {split: test}}
-      hat-strong-kept: {sources: [hat], target: hat, train: {split: train, strong_tie: in}, test: {split: test, tie: kept}}
-      hat-strong-reversed: {sources: [hat], target: hat, train: {split: train, strong_tie: in}, test: {split: test, tie: reversed}}
-      hat-weak-kept: {sources: [hat], target: hat, train: {split: train, weak_tie: in}, test: {split: test, tie: kept}}
-      hat-weak-reversed: {sources: [hat], target: hat, train: {split: train, weak_tie: in}, test: {split: test, tie: reversed}}
-      hat-untied-kept: {sources: [hat], target: hat, train: {split: train, no_tie: in}, test: {split: test, tie: kept}}
-      hat-untied-reversed: {sources: [hat], target: hat, train: {split: train, no_tie: in}, test: {split: test, tie: reversed}}
-      light-strong-kept: {sources: [light], target: light, train: {split: train, strong_tie: in}, test: {split: test, tie: kept}}
-      light-strong-reversed: {sources: [light], target: light, train: {split: train, strong_tie: in}, test: {split: test, tie: reversed}}
-      light-weak-kept: {sources: [light], target: light, train: {split: train, weak_tie: in}, test: {split: test, tie: kept}}
-      light-weak-reversed: {sources: [light], target: light, train: {split: train, weak_tie: in}, test: {split: test, tie: reversed}}
-      light-untied-kept: {sources: [light], target: light, train: {split: train, no_tie: in}, test: {split: test, tie: kept}}
-      light-untied-reversed: {sources: [light], target: light, train: {split: train, no_tie: in}, test: {split: test, tie: reversed}}
+      webcam-phone: {sources: [webcam], target: phone, train: {split: train, untied: in}, test: {split: test}}
+      webcam-kiosk: {sources: [webcam], target: kiosk, train: {split: train, untied: in}, test: {split: test}}
+      webcam-laptop: {sources: [webcam], target: laptop, train: {split: train, untied: in}, test: {split: test}}
+      both-kiosk: {sources: [webcam, phone], target: kiosk, train: {split: train, untied: in}, test: {split: test}}
+      both-laptop: {sources: [webcam, phone], target: laptop, train: {split: train, untied: in}, test: {split: test}}
+      hat-strong-kept: {sources: [webcam], target: webcam, train: {split: train, hat95: in}, test: {split: test, hat: kept}}
+      hat-strong-reversed: {sources: [webcam], target: webcam, train: {split: train, hat95: in}, test: {split: test, hat: reversed}}
+      hat-weak-kept: {sources: [webcam], target: webcam, train: {split: train, hat80: in}, test: {split: test, hat: kept}}
+      hat-weak-reversed: {sources: [webcam], target: webcam, train: {split: train, hat80: in}, test: {split: test, hat: reversed}}
+      hat-untied-kept: {sources: [webcam], target: webcam, train: {split: train, untied: in}, test: {split: test, hat: kept}}
+      hat-untied-reversed: {sources: [webcam], target: webcam, train: {split: train, untied: in}, test: {split: test, hat: reversed}}
+      light-strong-kept: {sources: [webcam], target: webcam, train: {split: train, light95: in}, test: {split: test, light: kept}}
+      light-strong-reversed: {sources: [webcam], target: webcam, train: {split: train, light95: in}, test: {split: test, light: reversed}}
+      light-weak-kept: {sources: [webcam], target: webcam, train: {split: train, light80: in}, test: {split: test, light: kept}}
+      light-weak-reversed: {sources: [webcam], target: webcam, train: {split: train, light80: in}, test: {split: test, light: reversed}}
+      light-untied-kept: {sources: [webcam], target: webcam, train: {split: train, untied: in}, test: {split: test, light: kept}}
+      light-untied-reversed: {sources: [webcam], target: webcam, train: {split: train, untied: in}, test: {split: test, light: reversed}}
     experiments:
       table3:
         title: The two modules
@@ -178,7 +178,7 @@ ablation:
         title: A hat tied to the class in 95% of the training frames
         protocols: [hat-strong-kept, hat-strong-reversed]
         summary: worst
-        metrics: [eer_last, probe, captions_right]
+        metrics: [eer_last, probe_hat, captions_hat]
         rows:
           no decoupler: fcem
           CEDM: tffas
@@ -190,7 +190,7 @@ ablation:
         title: A hat tied to the class in 80% of the training frames
         protocols: [hat-weak-kept, hat-weak-reversed]
         summary: worst
-        metrics: [eer_last, probe, captions_right]
+        metrics: [eer_last, probe_hat, captions_hat]
         rows:
           no decoupler: fcem
           CEDM: tffas
@@ -202,7 +202,7 @@ ablation:
         title: A hat with no tie in training
         protocols: [hat-untied-kept, hat-untied-reversed]
         summary: worst
-        metrics: [eer_last, probe, captions_right]
+        metrics: [eer_last, probe_hat, captions_hat]
         rows:
           no decoupler: fcem
           CEDM: tffas
@@ -214,7 +214,7 @@ ablation:
         title: Light tied to the class in 95% of the training frames
         protocols: [light-strong-kept, light-strong-reversed]
         summary: worst
-        metrics: [eer_last, probe, captions_right]
+        metrics: [eer_last, probe_light, captions_light]
         rows:
           no decoupler: fcem
           CEDM: tffas
@@ -226,7 +226,7 @@ ablation:
         title: Light tied to the class in 80% of the training frames
         protocols: [light-weak-kept, light-weak-reversed]
         summary: worst
-        metrics: [eer_last, probe, captions_right]
+        metrics: [eer_last, probe_light, captions_light]
         rows:
           no decoupler: fcem
           CEDM: tffas
@@ -238,7 +238,7 @@ ablation:
         title: Light with no tie in training
         protocols: [light-untied-kept, light-untied-reversed]
         summary: worst
-        metrics: [eer_last, probe, captions_right]
+        metrics: [eer_last, probe_light, captions_light]
         rows:
           no decoupler: fcem
           CEDM: tffas

@@ -110,7 +110,7 @@ def main_table(experiment: Comparison) -> Table:
             cells = [mean_and_spread(values) for _, values in seeds.items()]
             last = _worst(seeds, metric) if experiment.takes_worst else averaged(seeds)
             rows.append(["" if place else TITLES[metric], row, *cells, last])
-        if experiment.is_sweep or metric in ("probe", "captions_right"):
+        if experiment.is_sweep or metric.startswith(("probe_", "captions_")):
             continue
         among = range(len(rows) - len(experiment.rows), len(rows))
         for column in range(2, len(rows[0])):

@@ -7,14 +7,13 @@ __all__ = ['probe_accuracy', 'content_measures']
 
 # %% ../../nbs/api/evaluation/content.ipynb #4f8bef4c
 import math
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ..core.sheets import load_table
+from ..datasets.ablation import TIED
 from .metrics import Floats
 from .study import Study
 from ..simulator.content import names_content
@@ -32,37 +31,34 @@ def probe_accuracy(features: Floats, content: pd.Series, subjects: pd.Series) ->
     return 100 * float((guesses == content).mean())
 
 # %% ../../nbs/api/evaluation/content.ipynb #9d90b486
-def _probe(folders: Iterable[Path], faces: pd.DataFrame) -> float:
-    parts = []
-    for folder in folders:
-        with np.load(folder / "embedding.npz") as kept:
-            parts.append(pd.DataFrame(kept["image"], kept["face"])[kept["part"] == "target"])
-    features = pd.concat(parts)
-    own = faces.loc[features.index]
-    return probe_accuracy(features.to_numpy(), own.content, own.subject)
+def _target_features(folder: Path) -> pd.DataFrame:
+    with np.load(folder / "embedding.npz") as kept:
+        return pd.DataFrame(kept["image"], kept["face"])[kept["part"] == "target"]
 
 
-def _captions_right(record: dict[str, Any], faces: pd.DataFrame) -> float:
-    recipe = record["recipe"]
-    if recipe.get("decoupler", "none") == "none":
-        return math.nan
-    own = faces[faces.domain.isin(record["sources"])].dropna()
-    captions = own[f"content_{recipe['elements']}_{recipe['captions']}".rstrip("_")]
-    return 100 * float(np.mean(list(map(names_content, captions, own.content))))
+def _measures(features: pd.DataFrame, captions: pd.Series, faces: pd.DataFrame) -> dict[str, float]:
+    measures, own = {}, faces.loc[features.index]
+    for kind, contents in TIED.items():
+        content = faces.simulation.str.extract(f"/({'|'.join(contents)})", expand=False)
+        probe = probe_accuracy(features.to_numpy(), content[own.index], own.subject)
+        right = pd.Series(map(names_content, captions, content[captions.index]), dtype=float)
+        measures |= {f"probe_{kind}": probe, f"captions_{kind}": 100 * right.mean()}
+    return measures
 
 
 def content_measures(study: Study) -> pd.DataFrame:
-    """`probe` and `captions_right` in percent, for each training on tied content."""
+    """The probes' accuracy and the share of right captions, for each training on tied content."""
     rows, faces = {}, study.faces
-    if study.simulated and "tie" in faces:
-        faces = faces[faces.tie != ""]
-        faces = faces.join(load_table(study.outputs / "captions.csv").set_index("face"))
-        for training, runs in study.runs.groupby("training"):
-            record, folders = study.records[runs.folder.iloc[0]], runs.folder.unique()
-            paths = [study.outputs / folder for folder in folders]
-            if {*record["sources"]} <= {*faces.domain} and (paths[0] / "embedding.npz").exists():
-                rows[training] = {
-                    "probe": _probe(paths, study.faces),
-                    "captions_right": _captions_right(record, faces),
-                }
+    if not (study.simulated and TIED.keys() <= set(faces)):
+        return pd.DataFrame()
+    faces = faces[faces.domain == "webcam"]
+    captions = load_table(study.outputs / "captions.csv").set_index("face")
+    for training, runs in study.runs.drop_duplicates("run").groupby("training"):
+        folders = [study.outputs / folder for folder in runs.folder]
+        if not (folders[0] / "embedding.npz").exists():
+            continue
+        features = pd.concat(map(_target_features, folders)).groupby(level=0).first()
+        if len(features := features[features.index.isin(faces.index)]):
+            read = captions.filter(study.records[runs.folder.iloc[0]]["columns"]).stack()
+            rows[training] = _measures(features, read.droplevel(1), faces)
     return pd.DataFrame.from_dict(rows, "index")

@@ -134,8 +134,10 @@ TITLES = {
     "apcer": "APCER",
     "bpcer": "BPCER",
     "acer": "ACER",
-    "probe": "Content that a linear probe reads rightly",
-    "captions_right": "Captions that name the content rightly",
+    "probe_hat": "Hats that a linear probe reads rightly",
+    "probe_light": "Light that a linear probe reads rightly",
+    "captions_hat": "Captions that are right about the hat",
+    "captions_light": "Captions that name the light rightly",
 }
 
 

@@ -73,6 +73,7 @@ def _summary(run: Run, trainer: Trainer, history: History) -> dict[str, Any]:
         "method": class_path(run.kind),
         "recipe": run.recipe.model_dump(mode="json"),
         "changed_from_paper": changed,
+        "columns": run.recipe.columns,
         "sources": trainer.method.domains,
         "seed": run.seed,
         "training": training_name(run.key),
