@@ -2,7 +2,7 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 READY := unmoved .venv/.installed
 
-.PHONY: repro plan package prune experiments bench pretrained test lab docs site readme
+.PHONY: repro plan package captions prune experiments bench pretrained test lab docs site readme
 .PHONY: in-git links params unmoved
 
 repro: in-git links params  ## the whole pipeline, for the profile that params.yaml names
@@ -13,6 +13,10 @@ plan: in-git links params  ## only check the data and the settings, and estimate
 
 package: $(READY)  ## export tffas/ from the notebooks
 	@.venv/bin/python scripts/export.py
+
+captions: $(READY)  ## write the ablation's captions anew; it takes two hours on two cores
+	rm -f captions/ablation.csv
+	for stage in scan prepare caption; do .venv/bin/python -m tffas.pipeline.stage $$stage ablation || exit; done
 
 prune: $(READY)  ## delete the runs that the last `make repro` did not use
 	.venv/bin/python -m tffas.pipeline.stage prune

@@ -61,7 +61,7 @@ ablation:
     others:
       exact: {source: simulator}
       pointed:
-        questions: ["What colour is the light?", "What is the person wearing on the head?"]
+        questions: ["What colour is the light?", "Describe the person's hair or headwear."]
         max_new_tokens: 12
   paraphrase:
     source: bank
@@ -480,6 +480,7 @@ benchmarks:
     keep_weights: {methods: [], seeds: [0]}
     methods:
       tffas: {class: tffas.methods.tffas.TfFas, recipe: paper, learning_rate: 1.0e-6}
+      swap: {like: tffas, decoupler: swap, trained_blocks: 6}  # ours; it acts on the frozen blocks' output
       flip: {class: tffas.methods.flip.Flip, recipe: paper, learning_rate: 1.0e-6}
       ssdg: {class: tffas.methods.ssdg.Ssdg, recipe: paper, learning_rate: 1.0e-2}
       gdfas: {class: tffas.methods.gdfas.GdFas, recipe: paper, learning_rate: 3.0e-6}
@@ -557,6 +558,7 @@ benchmarks:
         rows:
           SSDG-R: ssdg
           TF-FAS: tffas
+          FCEM + swap (ours): swap
           GD-FAS: gdfas
           GD-FAS + CelebA-Spoof: {method: gdfas, also: CelebA}
       five-shot:

@@ -127,6 +127,8 @@ class Project:
             if "class" in entry:
                 short = {} if entry["recipe"] == "zero_shot" else {"steps": steps, "score_every": 1}
                 values[f"{profile}.train.methods.{name}"] = entry | tiny(entry, backbone) | short
+            elif "trained_blocks" in entry:
+                values[f"{profile}.train.methods.{name}.trained_blocks"] = 1
         self.set(values)
 
     # ---- Outputs

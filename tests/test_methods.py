@@ -194,7 +194,7 @@ def test_depth_labels_are_refused_for_a_crop_that_they_do_not_fit(trainer_of):
 
 
 def test_a_score_does_not_depend_on_the_batch(trainer_of, faces):
-    for name in ("paper.ensemble", "demo.tffas", "demo.colour"):  # each may have batch norm
+    for name in ("paper.ensemble", "demo.frozen-head", "demo.colour"):  # each may have batch norm
         trainer = trained(trainer_of(name))
         trainer.method.settle()
         before = weights_of(trainer.method)
@@ -232,9 +232,28 @@ def test_an_extra_loss_gets_the_features_and_reaches_the_weights(name, trainer_o
 
 
 def test_running_the_head_once_more_changes_no_score(trainer_of, faces):
-    plain, twice = (trainer_of("demo.tffas", trained_blocks=0, projection="new") for _ in range(2))
+    plain, twice = (trainer_of("demo.frozen-head", trained_blocks=0) for _ in range(2))
     top = twice.method.top
     twice.method.extra_losses = lambda _, batch: {"idle": 0 * top(batch.inputs[:3]).sum()}
     assert torch.equal(trained(plain, 5).score(faces), trained(twice, 5).score(faces))
     variance = torch.cat([twice.batches(n).inputs for n in range(8)]).var(dim=0)
     assert (top[-1].standardise.running_var / variance).median() == pytest.approx(1, abs=0.2)
+
+
+def test_each_loss_of_the_demos_tffas_has_a_gradient_in_clips_own_encoder(trainer_of):
+    trainer = trainer_of("demo.tffas")
+    assert trainer.recipe.trained_blocks and trainer.recipe.projection == "clip"
+    terms = trainer.forward(0)
+    assert set(terms) == {"classification", "decoupling", "simclr"}
+    for term in terms.values():
+        weight = trainer.method.top[0].attn.in_proj_weight
+        assert torch.autograd.grad(term, weight, retain_graph=True)[0].norm() > 0
+
+
+@pytest.mark.parametrize("name", ["demo.tffas", "paper.tffas"])
+def test_the_swap_changes_training_and_repeats_exactly(name, trainer_of, faces):
+    swapped, again, plain = (
+        trained(trainer_of(name, decoupler=kind, learning_rate=1e-3)).score(faces)
+        for kind in ("swap", "swap", "none")
+    )
+    assert swapped.equal(again) and (swapped - plain).abs().max() > 1e-4

@@ -66,7 +66,7 @@ def test_the_packaged_model_is_never_changed(tmp_path, monkeypatch):
 
 
 def test_no_profile_starts_from_it():
-    for name in ("demo", "own", "paper", "benchmarks"):
+    for name in ("demo", "ablation", "own", "paper", "benchmarks"):
         methods = Profile(name, CHECKOUT).section("train", TrainSettings).methods
         assert not re.search("tuned|start_from", str(methods).lower())
 

@@ -207,7 +207,7 @@ def test_linked_outputs_no_git_and_a_moved_checkout_get_their_cure(tmp_path):
 # ---- Profiles ------------------------------------------------------------------------------------
 
 
-@pytest.mark.parametrize("name", ["demo", "own", "paper", "benchmarks"])
+@pytest.mark.parametrize("name", ["demo", "ablation", "own", "paper", "benchmarks"])
 def test_the_profile_is_whole_and_its_methods_resolve(name):
     from tffas.data.scan import ScanSettings
     from tffas.pipeline.grid import Grid

@@ -7,7 +7,7 @@ __all__ = ['AnyRecipe', 'PIXEL_STATISTICS', 'Sources', 'Batch', 'Preview', 'Meth
 
 # %% ../../nbs/api/methods/base.ipynb #d4e98866
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -45,18 +45,20 @@ class Batch:
 # %% ../../nbs/api/methods/base.ipynb #33995d2c
 @dataclass(frozen=True)
 class Preview:
-    """A few hundred faces."""
+    """Some faces, and their inputs."""
 
     faces: pd.DataFrame
     inputs: Callable[[pd.DataFrame], Tensor]  # the stem's output for some of these rows
     store: Path
 
+    def batches(self, size: int = 32) -> Iterator[Tensor]:
+        """The inputs of every face."""
+        return (self.inputs(self.faces[at : at + size]) for at in range(0, len(self.faces), size))
+
+    @torch.no_grad()
     def map(self, function: Callable[[Tensor], Tensor], batch: int = 32) -> Tensor:
         """`function` of the inputs of every face, on the CPU."""
-        starts = range(0, len(self.faces), batch)
-        with torch.no_grad():
-            parts = [function(self.inputs(self.faces[at : at + batch])) for at in starts]
-        return torch.cat(parts).float().cpu()
+        return torch.cat(list(map(function, self.batches(batch)))).float().cpu()
 
 # %% ../../nbs/api/methods/base.ipynb #b64fed8c
 AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
@@ -102,6 +104,9 @@ class Method(nn.Module, ABC, Generic[AnyRecipe]):
 
     def start(self, sources: Sources) -> None:
         """Build the `aids`, before the first step."""
+
+    def observe(self, source: Preview) -> None:
+        """Build the `aids` that need the stem's output for the training faces."""
 
     def learning_rates(self) -> Mapping[str, float]:
         """Rates other than the recipe's, by the start of a parameter's name."""

@@ -88,6 +88,8 @@ def caption_faces(faces: pd.DataFrame, settings: CaptionSettings, store: Path) -
     elif settings.source == "simulator":
         records = faces.simulation.str.split("/")
         captions = dict(zip(names, map(exact_caption, records), strict=True))
+        if not all(captions.values()):
+            raise UserError("params.yaml: the simulator captions only `scan.frames: ablation`")
     elif settings.file is None:
         raise UserError("params.yaml: captions from a file need `caption.file`")
     else:

@@ -115,8 +115,10 @@ READS_FILES = ("paraphrase", "caption", "depth")
 def _given_files(profile: Profile, stage: str) -> Iterator[Path]:
     section = profile.values().get(stage) or {}
     name = section.get("file") or section.get("maps")
-    if name and section.get("source", "file") == "file":
-        yield profile.root / Path(name).expanduser()
+    if name:  # a model's kept captions count too, once there are any
+        path = profile.root / Path(name).expanduser()
+        if section.get("source", "file") == "file" or path.exists():
+            yield path
     if (name := section.get("model")) and (profile.root / str(name)).is_dir():
         yield profile.root / str(name)
 

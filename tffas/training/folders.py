@@ -61,7 +61,6 @@ def _previews(inputs: Inputs, split: Split) -> dict[str, Preview]:
     previews = {}
     for part, faces in zip(("source", "validation", "target"), vars(split).values(), strict=True):
         if len(faces):  # they are sorted by id, so the first ones are a fair sample
-            inputs.fill_for_scoring(faces[:PREVIEW_FACES])
             previews[part] = Preview(faces[:PREVIEW_FACES], inputs.for_scoring, inputs.store)
     return previews
 

@@ -136,6 +136,7 @@ class Inputs(Shelf):
 
     def for_scoring(self, faces: pd.DataFrame) -> Tensor:
         """The stem's output for the unchanged crops."""
+        self.fill_for_scoring(faces)
         kept = self.take(self.plain, faces[self.recipe.crop].tolist())
         return kept if self.recipe.cached_views else self.stem(kept)
 

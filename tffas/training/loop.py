@@ -22,7 +22,7 @@ from tqdm import tqdm
 
 from ..core.device import Precision, autocast, best_device
 from ..core.errors import UserError, say
-from ..methods.base import Method, Sources
+from ..methods.base import Method, Preview, Sources
 from ..methods.recipe import Recipe
 from ..networks.standardise import measure_statistics
 from .batches import Batches
@@ -116,6 +116,7 @@ class Trainer:
         self.recipe, self.seed, self.device = recipe, seed, best_device()
         self.method = started(kind, recipe, sources, seed).to(self.device)
         self.inputs = Inputs(self.method, sources.store, self.device)
+        self.method.observe(Preview(sources.faces, self.inputs.for_scoring, sources.store))
         self.optimizer = build_optimizer(self.method)
         self.losses: Callable[..., dict[str, Tensor]] = self.batch_losses
         if recipe.steps:
