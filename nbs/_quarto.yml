@@ -33,6 +33,7 @@ website:
       - section: Methods
         contents:
           - guide/tf_fas.ipynb
+          - guide/ablation.ipynb
           - guide/ensemble.ipynb
           - guide/readings.ipynb
       - section: Reference

@@ -196,7 +196,7 @@ def test_depth_labels_are_refused_for_a_crop_that_they_do_not_fit(trainer_of):
 def test_a_score_does_not_depend_on_the_batch(trainer_of, faces):
     for name in ("paper.ensemble", "demo.frozen-head", "demo.colour"):  # each may have batch norm
         trainer = trained(trainer_of(name))
-        trainer.method.settle()
+        trainer.score(faces[-2:])  # settles the anchors and the statistics
         before = weights_of(trainer.method)
         together, alone = trainer.score(faces), trainer.score(faces[:1])
         torch.testing.assert_close(alone, together[:1], atol=1e-5, rtol=0)

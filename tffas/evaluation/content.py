@@ -37,7 +37,7 @@ def _target_features(folder: Path) -> pd.DataFrame:
 
 
 def _measures(features: pd.DataFrame, captions: pd.Series, faces: pd.DataFrame) -> dict[str, float]:
-    measures, own = {}, faces.loc[features.index]
+    measures, own = dict[str, float](), faces.loc[features.index]
     for kind, contents in TIED.items():
         content = faces.simulation.str.extract(f"/({'|'.join(contents)})", expand=False)
         probe = probe_accuracy(features.to_numpy(), content[own.index], own.subject)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, mse_loss
 
 from .base import Batch, Sources
-from .clip import COMPACT, Clip
+from .clip import COMPACT, SMALL, Clip
 from .recipe import Recipe
 from .simclr import SimClr, SimClrRecipe
 from ..text.encoder import TextTower
@@ -78,6 +78,7 @@ class Flip(Clip[FlipRecipe]):
 
     recipes: ClassVar[Mapping[str, Recipe]] = {
         "paper": FlipRecipe(),
+        "small": FlipRecipe(**SMALL, simclr_width=256),
         "compact": FlipRecipe(**COMPACT, simclr_width=256),
     }
 
