@@ -92,6 +92,7 @@ def test_letters_in_another_unicode_form_are_the_same_letters(tmp_path):
     assert read_scores(table)[0].to_dict("list") == {
         "label": ["live", "print"],
         "score": [0.9, 0.1],
+        "subject": ["Jos\xe9"] * 2,
     }
 
 

@@ -169,7 +169,7 @@ def test_the_targets_labels_change_nothing(tiny_backbone, faces, store, tmp_path
     shuffled.loc[in_target, "label"] = faces.label[in_target].sample(frac=1, random_state=0).array
     assert not shuffled.equals(faces)
     run, again = (make_run("tffas", tiny_backbone, each) for each in (faces, shuffled))
-    assert run.fingerprint() == again.fingerprint()
+    assert run.key == again.key
     assert not differing(outcome(run, tmp_path / "1", store), outcome(again, tmp_path / "2", store))
 
 
@@ -212,9 +212,9 @@ def test_whatever_changes_the_outcome_changes_the_fingerprint(tiny_backbone, fac
             ]
         ),
     ]
-    assert len({each.fingerprint() for each in [run, *others]}) == 1 + len(others)
+    assert len({str(each.key) for each in [run, *others]}) == 1 + len(others)
     moved = faces.assign(path="elsewhere/" + faces.path)[::-1]
-    assert make_run("tffas", tiny_backbone, moved).fingerprint() == run.fingerprint()
+    assert make_run("tffas", tiny_backbone, moved).key == run.key
 
 
 # ---- Faults --------------------------------------------------------------------------------------

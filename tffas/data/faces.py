@@ -182,7 +182,7 @@ def find_faces(
         return [face]
     faces = list(known)
     for side, due in search_levels(image):
-        enough = 8 * least * max((face.size for face in faces), default=0)  # as a window's side
+        enough = 6 * least * max((face.size for face in faces), default=0)  # as a window's side
         wanted = due and enough < _ZOOM * side  # or the level before was fine enough
         if not faces or (wanted and (limit is None or len(faces) < limit)):
             faces = _add_faces(image, tiles(image, max(side, enough)), faces)

@@ -16,7 +16,6 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from ..core.files import atomic, cache_folder
-from .media import read_image
 
 # %% ../../nbs/api/data/portraits.ipynb #ec442ef3
 _HEADER, _WIDTH, _HEIGHT = b"P5\n92 112\n255\n", 92, 112
@@ -44,6 +43,8 @@ def _packaged() -> Path:
 
 def orl_portrait(person: int, number: int = 1) -> NDArray[np.uint8]:
     """One portrait, without touching the cache."""
+    from tffas.data.media import read_image  # OpenCV, which the scan stage does without
+
     return read_image(BytesIO(mend((_packaged() / f"s{person}" / f"{number}.pgm").read_bytes())))
 
 

@@ -27,6 +27,8 @@ def measure_statistics(
     layers = [one for one in network.train().modules() if isinstance(one, Standardise)]
     layers = [layer for layer in layers if layer.training]
     network.eval()
+    for layer in layers:
+        layer.reset_running_stats()
     for count, batch in enumerate(batches if layers else (), start=1):
         for layer in layers:
             layer.train().momentum = 1 / count
