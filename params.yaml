@@ -61,7 +61,7 @@ ablation:
     others:
       exact: {source: simulator}
       pointed:
-        questions: ["What colour is the light?", "Describe the person's hair or headwear."]
+        questions: ["What colour is the background?", "Describe the person's hair or headwear."]
         max_new_tokens: 12
   paraphrase:
     source: bank

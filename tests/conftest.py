@@ -12,6 +12,13 @@ os.environ["MKL_NUM_THREADS"] = "1"
 # Bytecode is reused by a file's size and second, which would hide a test's quick edit of a module.
 os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
 
+SLOW_FILES = ("test_pipeline", "test_project", "test_ablation", "test_released")
+
+
+def pytest_collection_modifyitems(items):
+    """The slow files start first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.stem not in SLOW_FILES)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
