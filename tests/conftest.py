@@ -1,6 +1,7 @@
 """What all tests share."""
 
 import os
+import signal
 
 import pytest
 
@@ -11,6 +12,8 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 os.environ["MKL_NUM_THREADS"] = "1"
 # Bytecode is reused by a file's size and second, which would hide a test's quick edit of a module.
 os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
+# A job in the background ignores Ctrl-C, and so would the commands that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SLOW_FILES = ("test_pipeline", "test_project", "test_ablation", "test_released")
 
