@@ -64,7 +64,7 @@ def asked(monkeypatch):
         asked.extend(paths)
         return [f"Café, person {path.parent.name}." for path in paths]
 
-    monkeypatch.setattr(describing, "captioner", lambda model, tokens: caption)
+    monkeypatch.setattr(describing, "captioner", lambda *_: caption)
     return asked
 
 
