@@ -63,7 +63,7 @@ COMPACT: dict[str, Any] = {
 }
 
 # %% ../../nbs/api/methods/clip.ipynb #0d241815
-SMALL = COMPACT | {
+SMALL: dict[str, Any] = COMPACT | {
     "blocks": None,
     "trained_blocks": 1,
     "projection": "clip",
